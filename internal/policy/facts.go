@@ -1,0 +1,26 @@
+package policy
+
+import "net/netip"
+
+// Facts is what Kubernetes says about the cluster. The zero value knows nothing.
+// It is saved as JSON, so that members are known while the API is down.
+type Facts struct {
+	// Zones holds the API's members of nodes, control-plane, pods and services, each sorted.
+	// A missing key means not known yet; an empty list means known to be empty.
+	Zones map[string][]netip.Prefix `json:"zones,omitempty"`
+	// FromNodes holds the addresses of the Nodes that match each selector, keyed by its text.
+	// A missing key means not known yet.
+	FromNodes map[string][]netip.Prefix `json:"fromNodes,omitempty"`
+	// Labels holds this node's labels, if LabelsKnown.
+	Labels      map[string]string `json:"labels,omitempty"`
+	LabelsKnown bool              `json:"labelsKnown,omitempty"`
+}
+
+// The well-known zones.
+const (
+	ZoneCluster      = "cluster"
+	ZoneNodes        = "nodes"
+	ZoneControlPlane = "control-plane"
+	ZonePods         = "pods"
+	ZoneServices     = "services"
+)

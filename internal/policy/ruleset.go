@@ -1,0 +1,156 @@
+package policy
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"slices"
+	"strings"
+
+	"portguard/internal/addrset"
+)
+
+// Mode says what happens to a packet that a rule does not allow.
+type Mode string
+
+// The modes. Only a whole policy can be disabled.
+const (
+	Enforce  Mode = "enforce"
+	Audit    Mode = "audit"
+	Disabled Mode = "disabled"
+)
+
+// FastPath is the hook on which the eBPF program runs.
+type FastPath string
+
+// The fast paths.
+const (
+	TC         FastPath = "tc"
+	XDP        FastPath = "xdp"
+	NoFastPath FastPath = "none"
+)
+
+// Fallback is the layer behind the fast path.
+type Fallback string
+
+// The fallbacks.
+const (
+	Nftables   Fallback = "nftables"
+	NoFallback Fallback = "none"
+)
+
+// Bounds on a Ruleset, on which the layers rely.
+const (
+	MaxRules   = 255
+	MaxSources = 384
+)
+
+// Ruleset is a policy resolved for one node: all that the kernel is told. It is immutable.
+type Ruleset struct {
+	Mode     Mode
+	FastPath FastPath
+	Fallback Fallback
+	// Interfaces holds path.Match patterns for where the fast path attaches; empty means the default.
+	Interfaces []string
+	// Sources holds what the rules allow. Each is used by at least one rule.
+	Sources []Source
+	// Rules holds the rules that apply on this node, in order.
+	Rules []Rule
+
+	// Zones holds the resolved members of each zone, for reports. The layers use Sources.
+	Zones []ResolvedZone
+	// Warnings holds what compiling has to tell the operator.
+	Warnings []Problem
+	// Waiting says, with what to set, which zones the cluster has yet to supply.
+	// Their rules only audit, and the node is not ready.
+	Waiting []string
+}
+
+// ResolvedZone is a zone with every member from every origin.
+type ResolvedZone struct {
+	Name    string
+	Members addrset.Set
+}
+
+// Source is a set of addresses that rules allow: a zone, a part of one, or a rule's inline addresses.
+type Source struct {
+	// Name is unique in the Ruleset and stays the same while members change.
+	Name    string
+	Members addrset.Set
+	// Via holds interface names, each exact or with one trailing "*"; empty means every interface.
+	Via []string
+}
+
+// CountsOn reports whether the members count on the named interface.
+func (s *Source) CountsOn(iface string) bool {
+	return len(s.Via) == 0 || slices.ContainsFunc(s.Via, func(pattern string) bool {
+		prefix, wild := strings.CutSuffix(pattern, "*")
+		return iface == pattern || wild && strings.HasPrefix(iface, prefix)
+	})
+}
+
+// Rule names ports and who may reach them.
+type Rule struct {
+	// Name is unique in the Ruleset. It is the user's text: quote it.
+	Name string
+	// Mode is Enforce or Audit, with the policy's own mode already applied.
+	Mode Mode
+	// Ports holds only what this rule decides: what an earlier rule names is taken out,
+	// so no two rules overlap. The ranges are sorted and disjoint, and there may be none.
+	Ports []PortRange
+	// Public is set when the rule allows every source on every interface.
+	Public bool
+	// Sources indexes Ruleset.Sources. One match lets a packet pass.
+	Sources []int
+
+	// Allow is the rule's allow list as written.
+	Allow []string
+	// Profile names the profile that supplied the rule, if one did.
+	Profile string
+	// AuditReason says why a rule that was meant to enforce only audits.
+	AuditReason string
+}
+
+// RuleID stands for a rule in the kernel's counters and events. It depends on the name alone, so counts last.
+type RuleID uint64
+
+// HiddenPorts is the name under which packets that hide their ports are counted. No rule may have it.
+const HiddenPorts = "(hidden-ports)"
+
+// IDOf returns the ID of the rule with that name.
+func IDOf(name string) RuleID {
+	sum := sha256.Sum256([]byte(name))
+	return RuleID(binary.BigEndian.Uint64(sum[:]))
+}
+
+// ID returns the rule's ID.
+func (r *Rule) ID() RuleID { return IDOf(r.Name) }
+
+// Guards reports whether the rule can drop or audit anything.
+func (r *Rule) Guards() bool { return !r.Public && len(r.Ports) > 0 }
+
+// Enforces reports whether the rule can drop anything.
+func (r *Rule) Enforces() bool { return r.Mode == Enforce && r.Guards() }
+
+// RuleNames maps the ID of every rule, and of HiddenPorts, to its name.
+func (rs *Ruleset) RuleNames() map[RuleID]string {
+	names := map[RuleID]string{IDOf(HiddenPorts): HiddenPorts}
+	for i := range rs.Rules {
+		names[rs.Rules[i].ID()] = rs.Rules[i].Name
+	}
+	return names
+}
+
+// Digest identifies everything in the Ruleset that the kernel is told.
+func (rs *Ruleset) Digest() string {
+	text := fmt.Appendf(nil, "%s %s %s %q\n", rs.Mode, rs.FastPath, rs.Fallback, rs.Interfaces)
+	for _, source := range rs.Sources {
+		text = fmt.Appendf(text, "source %q %q %x\n", source.Name, source.Via, source.Members.Digest())
+	}
+	for _, rule := range rs.Rules {
+		text = fmt.Appendf(text, "rule %q %s %d %t %d\n", rule.Name, rule.Mode, rule.Ports, rule.Public, rule.Sources)
+	}
+	sum := sha256.Sum256(text)
+	return hex.EncodeToString(sum[:16])
+}
