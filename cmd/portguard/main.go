@@ -1,0 +1,48 @@
+// Portguard closes a node's private ports to outsiders, with an eBPF fast path and an nftables fallback.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+)
+
+// The exit statuses.
+const (
+	exitYes    = 0
+	exitNo     = 1
+	exitFailed = 2
+)
+
+// errNo is returned by a command that has worked and has printed its answer, which is no.
+var errNo = errors.New("the answer is no")
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// The first signal asks a command to finish; the second ends the process.
+	context.AfterFunc(ctx, stop)
+	os.Exit(execute(ctx, os.Args[1:], os.Stdout, os.Stderr, os.Getenv))
+}
+
+// execute runs one command line and returns its exit status.
+func execute(ctx context.Context, args []string, stdout, stderr io.Writer, getenv func(string) string) int {
+	a := &app{stdout: newPrinter(stdout, getenv), stderr: newPrinter(stderr, getenv), getenv: getenv}
+	root := a.rootCommand()
+	root.SetArgs(append([]string{}, args...)) // nil would make cobra read os.Args
+	err := root.ExecuteContext(ctx)
+	if a.stdout.err != nil && (err == nil || errors.Is(err, errNo)) {
+		err = fmt.Errorf("write the result: %w", a.stdout.err)
+	}
+	switch {
+	case err == nil:
+		return exitYes
+	case errors.Is(err, errNo):
+		return exitNo
+	}
+	a.reportError(err)
+	return exitFailed
+}
