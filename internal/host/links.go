@@ -1,0 +1,138 @@
+package host
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/policy"
+)
+
+// skipStatistics is RTEXT_FILTER_SKIP_STATS. It spares the kernel summing each link's per-CPU IPv6 counters.
+const skipStatistics = 1 << 3
+
+// stackedKinds receive what arrives on their parent. For other kinds IFLA_LINK is a peer or an underlay.
+var stackedKinds = []string{"vlan", "macvlan", "macvtap", "ipvlan", "ipvtap"}
+
+// podLinkName matches only names with a hash in them, which nobody gives to a NIC.
+var podLinkName = regexp.MustCompile(`^(` + strings.Join([]string{
+	`veth(wepl)?[0-9a-f]{7,}`,            // Docker, the bridge and ptp plugins, Weave
+	`(cali|lxc|eni|azv|gke)[0-9a-f]{7,}`, // Calico, Cilium, AWS, Azure, GKE
+	`[0-9a-f]{15}`,                       // OVN-Kubernetes
+	`[0-9a-f]{12}_h`,                     // Kube-OVN
+	`[0-9a-z-]{8}-[0-9a-f]{6}`,           // Antrea
+}, "|") + `)$`)
+
+func isPerPod(kind, name string) bool {
+	return (kind == "veth" || kind == "netkit") && podLinkName.MatchString(name)
+}
+
+func readLinks(socket *routeSocket) ([]Interface, error) {
+	messages, err := socket.dump(unix.RTM_GETLINK,
+		nl.NewIfInfomsg(unix.AF_UNSPEC), nl.NewRtAttr(unix.IFLA_EXT_MASK, nl.Uint32Attr(skipStatistics)))
+	if err != nil {
+		return nil, err
+	}
+	links := make([]Interface, len(messages))
+	for i, message := range messages {
+		links[i] = parseLink(message)
+	}
+	slices.SortFunc(links, func(a, b Interface) int { return cmp.Compare(a.Index, b.Index) })
+	return links, nil
+}
+
+func parseLink(message []byte) Interface {
+	header := nl.DeserializeIfInfomsg(message)
+	link := Interface{
+		Index:    int(header.Index),
+		Up:       header.Flags&unix.IFF_UP != 0,
+		Loopback: header.Flags&unix.IFF_LOOPBACK != 0,
+		Ethernet: header.Type == unix.ARPHRD_ETHER || header.Type == unix.ARPHRD_LOOPBACK,
+	}
+	parentElsewhere := false
+	for kind, value := range attributes(message[unix.SizeofIfInfomsg:]) {
+		switch kind {
+		case unix.IFLA_IFNAME:
+			link.Name = unix.ByteSliceToString(value)
+		case unix.IFLA_LINKINFO:
+			link.Kind = unix.ByteSliceToString(attribute(value, unix.IFLA_INFO_KIND))
+		case unix.IFLA_MASTER:
+			link.Master = int(number(value))
+		case unix.IFLA_LINK:
+			link.Parent = int(number(value))
+		case unix.IFLA_LINK_NETNSID:
+			parentElsewhere = true
+		case unix.IFLA_XDP:
+			// IFLA_XDP_PROG_ID is missing when an offloaded program sits beside another.
+			link.XDPProgram = cmp.Or(number(attribute(value, unix.IFLA_XDP_DRV_PROG_ID)),
+				number(attribute(value, unix.IFLA_XDP_SKB_PROG_ID)), number(attribute(value, unix.IFLA_XDP_HW_PROG_ID)))
+		}
+	}
+	if parentElsewhere || !slices.Contains(stackedKinds, link.Kind) {
+		link.Parent = 0
+	}
+	link.Kind = cmp.Or(link.Kind, "device")
+	link.PerPod = isPerPod(link.Kind, link.Name)
+	return link
+}
+
+// Interface returns the interface with that index, or nil.
+func (s *Snapshot) Interface(index int) *Interface {
+	i, found := slices.BinarySearchFunc(s.Interfaces, index, func(link Interface, index int) int {
+		return cmp.Compare(link.Index, index)
+	})
+	if !found {
+		return nil
+	}
+	return &s.Interfaces[i]
+}
+
+// Named returns the interface with that name, or nil.
+func (s *Snapshot) Named(name string) *Interface {
+	i := slices.IndexFunc(s.Interfaces, func(link Interface) bool { return link.Name == name })
+	if i < 0 {
+		return nil
+	}
+	return &s.Interfaces[i]
+}
+
+// Receiver returns the interface on which IP receives what arrives on link: its bond or bridge, else itself.
+func (s *Snapshot) Receiver(link *Interface) *Interface {
+	for {
+		master := s.Interface(link.Master)
+		if master == nil || master.Kind == "vrf" { // A VRF takes a packet only after IP has received it.
+			return link
+		}
+		link = master
+	}
+}
+
+// CheckVia refuses a `via` that names an enslaved port, on which IP never receives a packet.
+func (s *Snapshot) CheckVia(rs *policy.Ruleset) error {
+	var problems policy.Problems
+	for _, source := range rs.Sources {
+		for _, name := range source.Via {
+			link := s.Named(name)
+			if link == nil || s.Receiver(link) == link {
+				continue
+			}
+			master := s.Receiver(link)
+			instead := fmt.Sprintf("%q", master.Name)
+			if master.Kind == "openvswitch" { // Its one master stands for all its bridges.
+				instead = "the Open vSwitch bridge that holds the address"
+			}
+			problems = append(problems, policy.Problem{Message: fmt.Sprintf(
+				"zone %q: via names %q, which is a port of %q, so no packet would match; name %s instead",
+				source.Name, name, master.Name, instead)})
+		}
+	}
+	if len(problems) == 0 {
+		return nil
+	}
+	return problems
+}

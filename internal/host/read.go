@@ -1,0 +1,104 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// alwaysLocal can be delivered locally whatever the addresses and routes say.
+var alwaysLocal = []netip.Prefix{
+	netip.MustParsePrefix("127.0.0.0/8"),
+	netip.MustParsePrefix("224.0.0.0/4"),
+	netip.MustParsePrefix("255.255.255.255/32"),
+	netip.MustParsePrefix("::1/128"),
+	netip.MustParsePrefix("ff00::/8"),
+}
+
+// Read takes a snapshot. It needs no privileges, except to fill Forwarded.
+func Read() (*Snapshot, error) {
+	socket, err := openRouteSocket()
+	if err != nil {
+		return nil, err
+	}
+	defer socket.close()
+
+	s := &Snapshot{Local: slices.Clone(alwaysLocal)}
+	if s.Interfaces, err = readLinks(socket); err != nil {
+		return nil, fmt.Errorf("list the interfaces: %w", err)
+	}
+	if err := s.readAddresses(socket); err != nil {
+		return nil, fmt.Errorf("list the addresses: %w", err)
+	}
+	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+		if err := s.readLocalRoutes(socket, family); err != nil {
+			return nil, fmt.Errorf("list the local routes: %w", err)
+		}
+	}
+	slices.SortFunc(s.Local, netip.Prefix.Compare)
+	s.Local = slices.Compact(s.Local)
+	if s.Forwarded, err = s.readForwarded(); err != nil {
+		return nil, fmt.Errorf("list the IPVS services: %w", err)
+	}
+	return s, nil
+}
+
+func (s *Snapshot) readAddresses(socket *routeSocket) error {
+	messages, err := socket.dump(unix.RTM_GETADDR, nl.NewIfAddrmsg(unix.AF_UNSPEC))
+	if err != nil {
+		return err
+	}
+	for _, message := range messages {
+		header, attrs := nl.DeserializeIfAddrmsg(message), message[unix.SizeofIfAddrmsg:]
+		// IFA_ADDRESS is the peer's address whenever IFA_LOCAL is there too.
+		value := attribute(attrs, unix.IFA_LOCAL)
+		if value == nil {
+			value = attribute(attrs, unix.IFA_ADDRESS)
+		}
+		addr, ok := netip.AddrFromSlice(value)
+		if !ok {
+			continue
+		}
+		s.Local = append(s.Local, netip.PrefixFrom(addr, addr.BitLen()))
+		if link := s.Interface(int(header.Index)); link != nil {
+			link.Addresses = append(link.Addresses, netip.PrefixFrom(addr, int(header.Prefixlen)))
+		}
+	}
+	return nil
+}
+
+// readLocalRoutes reads the local table alone. Local routes in other tables serve transparent
+// proxies: they cover every address, but only for marked packets.
+func (s *Snapshot) readLocalRoutes(socket *routeSocket, family uint8) error {
+	filter := &nl.RtMsg{RtMsg: unix.RtMsg{Family: family, Table: unix.RT_TABLE_LOCAL}}
+	messages, err := socket.dump(unix.RTM_GETROUTE, filter)
+	if errors.Is(err, unix.ENOENT) { // The table is made with its first route.
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for _, message := range messages {
+		header := nl.DeserializeRtMsg(message)
+		delivers := header.Type == unix.RTN_LOCAL || header.Type == unix.RTN_BROADCAST || header.Type == unix.RTN_ANYCAST
+		if !delivers || header.Family != family || header.Table != unix.RT_TABLE_LOCAL {
+			continue
+		}
+		addr, ok := netip.AddrFromSlice(attribute(message[unix.SizeofRtMsg:], unix.RTA_DST))
+		if !ok {
+			addr = unspecified(family)
+		}
+		s.Local = append(s.Local, netip.PrefixFrom(addr, int(header.Dst_len)).Masked())
+	}
+	return nil
+}
+
+func unspecified(family uint8) netip.Addr {
+	if family == unix.AF_INET {
+		return netip.IPv4Unspecified()
+	}
+	return netip.IPv6Unspecified()
+}
