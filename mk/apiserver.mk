@@ -1,0 +1,26 @@
+# Tests against a real kube-apiserver and etcd. The programs come from conda-forge (needs micromamba)
+# and tools/etcd, once; or set KUBE_PREFIX to a folder whose bin/ has them.
+
+KUBE_VERSION := 1.34.3
+KUBE_PREFIX  ?= $(CURDIR)/.cache/kubernetes-$(KUBE_VERSION)
+KUBE_BIN     := $(KUBE_PREFIX)/bin
+
+APISERVER_TEST = $(GO) test -tags apiserver -count=1 -exec "$(AS_ROOT) 'KUBE_BIN=$(KUBE_BIN)'" $(TESTFLAGS)
+
+.PHONY: kube-programs test-apiserver bench-scale
+
+kube-programs: $(KUBE_BIN)/kube-apiserver $(KUBE_BIN)/etcd
+
+$(KUBE_BIN)/kube-apiserver:
+	micromamba create --yes --quiet --prefix '$(KUBE_PREFIX)' --override-channels --channel conda-forge \
+		$(foreach part,server node client,kubernetes-$(part)=$(KUBE_VERSION))
+
+# micromamba wants to make the folder itself.
+$(KUBE_BIN)/etcd: | $(KUBE_BIN)/kube-apiserver
+	$(GO) build -C tools/etcd -ldflags '-s -w' -o '$@' .
+
+test-apiserver: build kube-programs ## Test the Kubernetes zones against a real API server (RUN=)
+	$(APISERVER_TEST) -timeout 20m -run '$(RUN)' ./test/apiserver
+
+bench-scale: build kube-programs ## Measure the daemon against a real API server with 5,000 Nodes
+	$(APISERVER_TEST) -timeout 30m -run '^$$' -bench Scale -benchtime 1x ./test/apiserver
