@@ -1,0 +1,27 @@
+{{- if not .Values.existingConfigMap }}
+{{- $files := deepCopy (.Values.policyFiles | default dict) }}
+{{- if hasKey $files "config.yaml" }}
+{{- fail "policyFiles must not hold config.yaml: give the policy itself as policy or policyText" }}
+{{- end }}
+{{- $_ := set $files "config.yaml" (.Values.policyText | default (printf "%s\n" (toYaml .Values.policy))) }}
+{{- /* Text that YAML or Helm would alter (UTF-16, Latin-1, Helm's own marker) travels as bytes. */}}
+{{- $binary := dict }}
+{{- range $name, $text := $files }}
+{{- if regexMatch `\x00|\x{FFFD}|<no value>` $text }}
+{{- $_ := set $binary $name (b64enc $text) }}
+{{- $_ := unset $files $name }}
+{{- end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+{{- with $files }}
+data:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $binary }}
+binaryData:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+metadata:
+  {{- include "portguard.metadata" . | nindent 2 }}
+{{- end }}
