@@ -27,7 +27,6 @@ metadata:
   labels:
     app.kubernetes.io/name: portguard
     app.kubernetes.io/instance: "portguard"
-
 ---
 # Source: portguard/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -41,6 +40,24 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  # Needed without Calico and Cilium too: only who may ask is told that a resource does not exist.
+  - apiGroups: [crd.projectcalico.org]
+    resources: [ippools]
+    verbs: [list, watch]
+  - apiGroups: [cilium.io]
+    resources: [ciliumnodes]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [ippools.crd.projectcalico.org, ciliumnodes.cilium.io]
+    verbs: [watch]
 ---
 # Source: portguard/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -58,7 +75,6 @@ subjects:
   - kind: ServiceAccount
     name: portguard
     namespace: "kube-system"
-
 ---
 # Source: portguard/templates/daemonset.yaml
 apiVersion: apps/v1

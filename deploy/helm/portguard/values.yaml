@@ -44,6 +44,11 @@ endpoints:
   # /metrics requires a client certificate signed by ca.crt in that Secret.
   metricsClientAuth: false
 
+# The API server's own address, for a cluster whose Service addresses do not work yet when the pod starts.
+apiServer:
+  host: ""
+  port: 6443
+
 # Each of these adds write access to the API.
 node:
   # Keep a condition on the Node that says whether it is guarded.
@@ -90,7 +95,6 @@ resources:
     memory: 64Mi
 podLabels: {}
 podAnnotations: {}
-# Given to the hook too, so KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT can be set here.
 extraEnv: []
 # For instance the certificates that `healthChecks` name.
 extraVolumes: []

@@ -30,6 +30,15 @@ imagePullPolicy: {{ .pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}
 
+{{- define "portguard.apiServerEnv" -}}
+{{- if .Values.apiServer.host -}}
+- name: KUBERNETES_SERVICE_HOST
+  value: {{ quote .Values.apiServer.host }}
+- name: KUBERNETES_SERVICE_PORT
+  value: {{ quote .Values.apiServer.port }}
+{{- end -}}
+{{- end -}}
+
 {{/* What their pods have in common. */}}
 {{- define "portguard.pod" -}}
 hostNetwork: true

@@ -68,6 +68,9 @@ spec:
             - name: PORTGUARD_LIFT_TAINT
               value: {{ quote . }}
             {{- end }}
+            {{- with include "portguard.apiServerEnv" . }}
+            {{- . | nindent 12 }}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -81,9 +81,9 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --daemonset={{ $name }}
             - --timeout={{ .Values.uninstall.timeout }}
-          {{- with .Values.extraEnv }}
+          {{- with include "portguard.apiServerEnv" . }}
           env:
-            {{- toYaml . | nindent 12 }}
+            {{- . | nindent 12 }}
           {{- end }}
           securityContext:
             runAsNonRoot: true
