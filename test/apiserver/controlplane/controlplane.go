@@ -13,7 +13,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/vishvananda/netns"
+	"portguard/internal/lab"
 )
 
 // BinVariable names the environment variable that holds the folder with the programs.
@@ -36,7 +36,7 @@ const (
 type Options struct {
 	// Dir is an empty folder for keys, data and each program's NAME.log.
 	Dir string
-	// Advertise is the API server's address. The namespace must have it, and loopback must be up.
+	// Advertise is the API server's address. The namespace must have it.
 	Advertise netip.Addr
 	// Controllers adds kube-controller-manager, which hands out PodCIDR, and kube-scheduler.
 	Controllers bool
@@ -44,11 +44,11 @@ type Options struct {
 	APIServerFlags []string
 }
 
-// ControlPlane is a running control plane. Its methods work from any network namespace.
+// ControlPlane is a running control plane.
 type ControlPlane struct {
 	*Authority
 	options   Options
-	namespace netns.NsHandle
+	namespace *lab.Namespace
 	client    *http.Client
 	serving   KeyPair
 	admin     KeyPair
@@ -56,14 +56,10 @@ type ControlPlane struct {
 	others    []*process
 }
 
-// Start runs a control plane in the calling thread's network namespace, and waits until it is ready.
-func Start(ctx context.Context, options Options) (*ControlPlane, error) {
+// Start runs a control plane in the namespace, and waits until it is ready.
+func Start(ctx context.Context, namespace *lab.Namespace, options Options) (*ControlPlane, error) {
 	if os.Getenv(BinVariable) == "" {
 		return nil, fmt.Errorf("%s is not set: run the test through make, which fetches etcd and kube-apiserver", BinVariable)
-	}
-	namespace, err := netns.Get()
-	if err != nil {
-		return nil, err
 	}
 	c := &ControlPlane{options: options, namespace: namespace}
 	if err := c.start(ctx); err != nil {
@@ -149,7 +145,7 @@ func (c *ControlPlane) StartAPIServer(ctx context.Context, flags ...string) (err
 			return nil
 		}
 		select {
-		case <-c.apiServer.exited:
+		case <-c.apiServer.Done():
 			return errors.New("kube-apiserver exited:\n" + c.apiServer.lastWords())
 		case <-ctx.Done():
 			return fmt.Errorf("kube-apiserver is not ready: %w\n%s", err, c.apiServer.lastWords())
@@ -173,7 +169,6 @@ func (c *ControlPlane) Stop() {
 		p.kill()
 	}
 	c.others = nil
-	_ = c.namespace.Close()
 }
 
 // Address returns where the API server listens.
