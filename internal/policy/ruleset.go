@@ -76,7 +76,9 @@ type ResolvedZone struct {
 // Source is a set of addresses that rules allow: a zone, a part of one, or a rule's inline addresses.
 type Source struct {
 	// Name is unique in the Ruleset and stays the same while members change.
-	Name    string
+	Name string
+	// Zone names the zone that lists the members, for reports. It is empty for a rule's inline addresses.
+	Zone    string
 	Members addrset.Set
 	// Via holds interface names, each exact or with one trailing "*"; empty means every interface.
 	Via []string

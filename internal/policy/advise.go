@@ -1,0 +1,148 @@
+package policy
+
+import (
+	"net/netip"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"portguard/internal/addrset"
+)
+
+// loadBalancerZones holds the ranges from which the clouds' health checks come.
+var loadBalancerZones = map[string]addrset.Set{
+	ZoneGCPHealthChecks: mustSet("35.191.0.0/16", "130.211.0.0/22", "209.85.152.0/22", "209.85.204.0/22",
+		"136.124.104.0/22", "136.124.108.0/22", "2600:2d00:1:b029::/64", "2600:2d00:1:1::/64",
+		"2600:1901:8001::/48", "2600:1904:7::/48", "2600:1904:8::/48"),
+	ZoneAzureHealthChecks: mustSet("168.63.129.16/32", "fe80::1234:5678:9abc/128"),
+}
+
+// healthPorts serve only health checks: portguard's own port, and kube-proxy's.
+var healthPorts = portSet{{TCP, 9789, 9789}, {TCP, 10256, 10256}}
+
+func mustSet(prefixes ...string) addrset.Set {
+	var b addrset.Builder
+	for _, prefix := range prefixes {
+		b.AddPrefix(netip.MustParsePrefix(prefix))
+	}
+	return b.Set()
+}
+
+// advise warns of what a valid policy does that its author may not expect.
+func (f *findings) advise(p *Policy) {
+	zones := newResolver(p, Facts{})
+	for i, ru := range p.rules {
+		f.adviseOnLoadBalancers(zones, ru)
+		if ru.profile == "" {
+			f.adviseOnLabels(p, ru)
+			f.adviseOnShadows(zones, ru, p.rules[:i], p.rules[i+1:])
+		}
+	}
+}
+
+func (f *findings) adviseOnLoadBalancers(zones *resolver, ru *rule) {
+	others := ru.ports.without(healthPorts)
+	if ru.public || len(others) == 0 {
+		return
+	}
+	for _, name := range []string{ZoneGCPHealthChecks, ZoneAzureHealthChecks} {
+		if slices.ContainsFunc(zones.allowed(ru).parts, func(p part) bool {
+			return p.Zone == name || listsRangeOf(p.Members, loadBalancerZones[name])
+		}) {
+			f.warnf(ru.at, "the rule %q opens %s to a load balancer's addresses (%s), which are not the cluster's and may carry outsiders' traffic: allow them only on health ports",
+				ru.name, others, name)
+		}
+	}
+}
+
+// listsRangeOf reports whether members has one of the ranges as such, not as a speck of something wider.
+func listsRangeOf(members, ranges addrset.Set) bool {
+	for first, last := range ranges.Ranges() {
+		if members.Contains(first) && members.Contains(last) && !members.Contains(first.Prev()) {
+			return true
+		}
+	}
+	return false
+}
+
+// adviseOnLabels catches a misspelt label, which would leave the rule's ports open unnoticed.
+func (f *findings) adviseOnLabels(p *Policy, ru *rule) {
+	if p.Kubernetes || ru.onNodes == nil || ru.onNodes.Matches(labels.Set(p.Labels)) {
+		return
+	}
+	requirements, _ := ru.onNodes.Requirements()
+	for _, requirement := range requirements {
+		if _, set := p.Labels[requirement.Key()]; !set && !requirement.Matches(labels.Set{}) {
+			f.warnf(ru.at, "the rule %q does not apply here, since this node has no label %q: set it under `labels` if it should",
+				ru.name, requirement.Key())
+		}
+	}
+}
+
+func (f *findings) adviseOnShadows(zones *resolver, ru *rule, earlier, later []*rule) {
+	if len(later) == 0 || later[len(later)-1].profile == "" {
+		return
+	}
+	left := ru.ports
+	for _, other := range earlier {
+		if other.appliesWherever(ru) {
+			left = left.without(other.ports)
+		}
+	}
+	for _, other := range later {
+		taken := left.intersect(other.ports)
+		if other.profile == "" || len(taken) == 0 {
+			continue
+		}
+		left = left.without(taken)
+		f.warnf(ru.at, "the rule %q takes %s from the profile's rule %q; access gained: %s; access lost: %s",
+			ru.name, taken, other.name, zones.beyond(ru, other), zones.beyond(other, ru))
+	}
+}
+
+// beyond names whom a lets in and b does not, as far as the file tells.
+func (r *resolver) beyond(a, b *rule) string {
+	switch {
+	case b.public || b.mode == Audit:
+		return "none"
+	case a.public:
+		return "everyone else"
+	case a.mode == Audit:
+		return "everyone else, since the rule only audits"
+	}
+	var names []string
+	others := r.allowed(b).parts
+	for _, p := range r.allowed(a).parts {
+		if name := p.beyond(others, a); name != "" && !slices.Contains(names, name) {
+			names = append(names, name)
+		}
+	}
+	if len(names) == 0 {
+		return "none"
+	}
+	return enumerate(names, "and")
+}
+
+// beyond names the part, which is one of ru's, unless the others cover it.
+func (p part) beyond(others []part, ru *rule) string {
+	rest := p.Members
+	for _, other := range others {
+		if other.Name == p.Name {
+			return ""
+		}
+		if len(other.Via) == 0 || len(p.Via) > 0 && len(patternsWithin(p.Via, other.Via)) == len(p.Via) {
+			rest = rest.Without(other.Members)
+		}
+	}
+	name := p.Zone
+	if name == "" {
+		name = enumerate(slices.DeleteFunc(slices.Clone(ru.allow), func(s string) bool { return !looksLikeAddress(s) }), "and")
+	}
+	switch {
+	case p.fromAPI || rest.Equal(p.Members):
+		return name
+	case rest.IsEmpty():
+		return ""
+	}
+	return "part of " + name
+}

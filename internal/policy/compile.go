@@ -1,0 +1,129 @@
+package policy
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/labels"
+)
+
+// Compile resolves a policy for this node. It changes neither argument. The error is Problems.
+func Compile(p *Policy, facts Facts) (*Ruleset, error) {
+	rs := &Ruleset{Mode: p.Mode, FastPath: p.FastPath, Fallback: p.Fallback, Interfaces: p.Interfaces}
+	if p.Mode == Disabled {
+		rs.Warnings = p.Warnings
+		return rs, nil
+	}
+	c := compiler{policy: p, zones: newResolver(p, facts), ruleset: rs}
+	c.checkHasRules(p)
+	c.checkHasLayer(p, Position{})
+	c.checkZonesResolve(p)
+	var decided portSet
+	for _, ru := range p.rules {
+		if !c.applies(ru) {
+			continue
+		}
+		// A profile's rule with no port left would only clutter reports.
+		if ports := ru.ports.without(decided); len(ports) > 0 || ru.profile == "" {
+			c.addRule(ru, ports)
+			decided = newPortSet(decided, ports)
+		}
+	}
+	if len(rs.Sources) > MaxSources {
+		c.failf(p.start, "the rules allow %d separate sets of addresses, more than the limit of %d: move addresses from `allow` into zones",
+			len(rs.Sources), MaxSources)
+	}
+	if err := c.err(); err != nil {
+		return nil, err
+	}
+	c.addZones()
+	rs.Warnings = slices.Concat(p.Warnings, c.warnings)
+	return rs, nil
+}
+
+type compiler struct {
+	findings
+	policy  *Policy
+	zones   *resolver
+	ruleset *Ruleset
+}
+
+func (c *compiler) applies(ru *rule) bool {
+	facts := c.zones.facts
+	if ru.onNodes == nil || c.policy.Kubernetes && !facts.LabelsKnown {
+		return true
+	}
+	return ru.onNodes.Matches(labels.Merge(facts.Labels, c.policy.Labels))
+}
+
+func (c *compiler) addRule(ru *rule, ports portSet) {
+	out := Rule{Name: ru.name, Mode: ru.mode, Ports: ports, Public: ru.public, Allow: ru.allow, Profile: ru.profile}
+	if c.policy.Mode == Audit {
+		out.Mode = Audit
+	}
+	if out.Guards() {
+		allowed := c.zones.allowed(ru)
+		for _, p := range allowed.parts {
+			out.Sources = append(out.Sources, c.sourceIndex(p.Source))
+		}
+		if reason := c.whyOnlyAudit(ru, allowed.missing); reason != "" && out.Mode == Enforce {
+			out.Mode, out.AuditReason = Audit, reason
+			c.warnf(ru.at, "the rule %q only audits: %s", ru.name, reason)
+		}
+	}
+	c.ruleset.Rules = append(c.ruleset.Rules, out)
+}
+
+func (c *compiler) sourceIndex(source Source) int {
+	rs := c.ruleset
+	if i := slices.IndexFunc(rs.Sources, func(s Source) bool { return s.Name == source.Name }); i >= 0 {
+		return i
+	}
+	rs.Sources = append(rs.Sources, source)
+	return len(rs.Sources) - 1
+}
+
+// whyOnlyAudit says why enforcing the rule could cut off a member, or returns "". It notes what the node waits for.
+func (c *compiler) whyOnlyAudit(ru *rule, missing []string) string {
+	if ru.needsListedMembers {
+		if c.zones.fileListsNodes() {
+			return "" // the API may depend on this very port, so the rule does not wait for it
+		}
+		return "a machine needs these ports before Kubernetes can name it, and the file lists no machines: " +
+			"list their addresses or subnet under `zones.nodes` or `zones.control-plane`"
+	}
+	for _, name := range missing {
+		if waiting := c.waitingFor(name); !slices.Contains(c.ruleset.Waiting, waiting) {
+			c.ruleset.Waiting = append(c.ruleset.Waiting, waiting)
+		}
+	}
+	if len(missing) == 0 {
+		return ""
+	}
+	return "the members of " + enumerate(missing, "and") + " are not known yet"
+}
+
+func (c *compiler) waitingFor(name string) string {
+	if name == ZonePods && c.zones.hasListed(name) && c.zones.lacksDefault(name) {
+		return "Kubernetes names no pod range: list the pod network under `zones.pods`"
+	}
+	return fmt.Sprintf("Kubernetes has not listed the zone %q yet: check that `portguard run` can reach the API", name)
+}
+
+// addZones reports the zones that the file defines, that a rule names, or that Kubernetes fills.
+func (c *compiler) addZones() {
+	names := slices.Collect(maps.Keys(c.policy.zones))
+	for _, ru := range c.policy.rules {
+		for _, w := range ru.zones {
+			names = append(names, w.text)
+		}
+	}
+	if c.policy.Kubernetes {
+		names = append(names, wellKnownZones...)
+	}
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		c.ruleset.Zones = append(c.ruleset.Zones, ResolvedZone{name, c.zones.members(name)})
+	}
+}

@@ -1,0 +1,114 @@
+package policy
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"strings"
+
+	"go.yaml.in/yaml/v4"
+)
+
+// maxExpandedBytes bounds a document with each alias replaced by what it stands for.
+const maxExpandedBytes = 2 * MaxPolicyBytes
+
+// document returns the root of the one YAML document in raw, or nil after reporting why there is none.
+// Values stay as they were written: YAML's reading of 010 or 1:30 as numbers never applies.
+func (r *reader) document(raw []byte) *yaml.Node {
+	start := Position{r.path, 1, 1}
+	if len(raw) > MaxPolicyBytes {
+		r.failf(start, "%v", tooLarge(MaxPolicyBytes))
+		return nil
+	}
+	text, err := decodeText(raw)
+	if err != nil {
+		r.failf(start, "%v", err)
+		return nil
+	}
+	// Comments saved in a legacy encoding are harmless; in a value, the replacement character is refused.
+	text = strings.ToValidUTF8(text, "\ufffd")
+	if json.Valid([]byte(text)) {
+		text = strings.ReplaceAll(text, "\t", " ")
+	}
+	roots, err := loadDocuments(text)
+	switch {
+	case err != nil:
+		r.syntaxMistake(text, err)
+	case len(roots) == 0:
+		r.failf(start, "the file is empty: a policy needs `version: %d` and rules or profiles", Version)
+	case len(roots) > 1:
+		r.failf(r.at(roots[1]), "a second YAML document starts here: remove the `---` line and merge the two")
+	case r.expandedSize(roots[0], map[*yaml.Node]int{}) <= maxExpandedBytes:
+		return roots[0]
+	}
+	return nil
+}
+
+// loadDocuments returns the first two documents that are not empty.
+func loadDocuments(text string) ([]*yaml.Node, error) {
+	var roots []*yaml.Node
+	decoder := yaml.NewDecoder(strings.NewReader(text))
+	for len(roots) < 2 {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return nil, err
+		}
+		if len(document.Content) == 1 && !isNull(document.Content[0]) {
+			roots = append(roots, document.Content[0])
+		}
+	}
+	return roots, nil
+}
+
+func (r *reader) syntaxMistake(text string, err error) {
+	at, message := Position{r.path, 1, 1}, err.Error()
+	if cause, ok := errors.AsType[*yaml.LoadError](err); ok {
+		at.Line, at.Column, message = max(cause.Mark.Line, 1), max(cause.Mark.Column, 1), cause.Message
+		if cause.ContextMark.Line > 0 && cause.ContextMark.Line < at.Line {
+			message += " (" + cause.ContextMsg + " at " + cause.ContextMark.String() + ")"
+		}
+	}
+	line, number := "", 0
+	for line = range strings.Lines(text) {
+		if number++; number == at.Line {
+			break
+		}
+	}
+	fix := "check the indentation, brackets and quotes"
+	switch {
+	case strings.Contains(line[:len(line)-len(strings.TrimLeft(line, " \t"))], "\t"):
+		fix = "indent with spaces, not tabs"
+	case strings.Contains(line, "*"):
+		fix = "define an anchor before its alias, and quote a value that starts with *"
+	}
+	r.failf(at, "not valid YAML: %s: %s", message, fix)
+}
+
+// expandedSize measures n with its aliases expanded, without expanding them.
+// It reports a cycle or an excess once, and then returns more than maxExpandedBytes.
+func (r *reader) expandedSize(n *yaml.Node, anchors map[*yaml.Node]int) int {
+	if n.Kind == yaml.AliasNode {
+		size, closed := anchors[n.Alias]
+		if !closed {
+			r.failf(r.at(n), "the alias *%s is inside its own anchor: write the value out", n.Value)
+			return maxExpandedBytes + 1
+		}
+		return size
+	}
+	size := len(n.Value) + 1
+	for _, child := range n.Content {
+		if size += r.expandedSize(child, anchors); size > maxExpandedBytes {
+			if r.failures == 0 {
+				r.failf(r.at(child), "aliases expand the file beyond the limit of %d MiB: name a zone instead of repeating a list",
+					maxExpandedBytes>>20)
+			}
+			return size
+		}
+	}
+	if n.Anchor != "" {
+		anchors[n] = size
+	}
+	return size
+}

@@ -1,0 +1,129 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"go.yaml.in/yaml/v4"
+)
+
+// topLevel returns the file's top-level values, or nil if nothing more can be said about the file.
+func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, Position) {
+	root := r.document(text)
+	if root == nil {
+		return nil, Position{}
+	}
+	// A newer format has keys of its own, and complaints about those would mislead.
+	for _, p := range (&reader{}).pairs(root, "") {
+		if version, err := strconv.Atoi(trim(p.value.Value)); p.key.text == "version" && err == nil && version > Version {
+			r.failf(r.at(p.value), "version %d is newer than this portguard, which reads version %d: upgrade portguard", version, Version)
+			return nil, Position{}
+		}
+	}
+	fields := r.fields(root, "a policy", "version", "mode", "fastPath", "fallback", "interfaces", "labels",
+		"zones", "rules", "profiles", "kubernetes", "healthChecks")
+	if root.Kind != yaml.MappingNode {
+		return nil, Position{}
+	}
+	if fields["version"] == nil {
+		r.failf(r.at(root), "the policy has no version: add `version: %d`", Version)
+	}
+	value(r, fields["version"], "version", "", func(text string) (string, error) {
+		return parseChoice("version", text, strconv.Itoa(Version))
+	})
+	return fields, r.at(root)
+}
+
+// policy reads and checks a whole policy file.
+func (r *reader) policy(text []byte) (*Policy, error) {
+	fields, start := r.topLevel(text)
+	if fields == nil {
+		return nil, r.err()
+	}
+	p := &Policy{
+		Mode:         value(r, fields["mode"], "mode", Enforce, ParseMode),
+		FastPath:     value(r, fields["fastPath"], "fastPath", TC, ParseFastPath),
+		Fallback:     value(r, fields["fallback"], "fallback", Nftables, ParseFallback),
+		Interfaces:   r.interfaces(fields["interfaces"], "interfaces", checkPattern),
+		Labels:       r.labels(fields["labels"], "labels"),
+		Kubernetes:   r.kubernetes(fields["kubernetes"]),
+		HealthChecks: r.healthChecks(fields["healthChecks"]),
+		start:        start,
+		derived:      &derivedSets{},
+	}
+	p.zones = r.zones(fields["zones"], p.Kubernetes)
+	p.Files = r.zoneFiles.paths
+	before := r.failures
+	p.rules = slices.Concat(r.rules(fields["rules"]), r.profileRules(fields["profiles"]))
+	if p.Mode != Disabled {
+		if r.failures == before {
+			r.checkHasRules(p)
+		}
+		if n := fields["fallback"]; n != nil {
+			r.checkHasLayer(p, r.at(n))
+		}
+		r.checkZonesResolve(p)
+	}
+	r.checkRules(p)
+	if err := r.err(); err != nil {
+		return nil, err
+	}
+	r.advise(p)
+	p.Warnings = inTextOrder(r.warnings)
+	return p, nil
+}
+
+func (r *reader) kubernetes(n *yaml.Node) bool {
+	if isNull(n) {
+		return false
+	}
+	if n.Kind != yaml.ScalarNode {
+		n = r.fields(n, "kubernetes", "enabled")["enabled"]
+	}
+	return value(r, n, "enabled", false, parseBool)
+}
+
+func (r *reader) interfaces(n *yaml.Node, what string, check func(string) error) []string {
+	var names []string
+	for _, w := range r.words(n, what) {
+		if err := check(w.text); err != nil {
+			r.failf(w.at, "%s in %s: %v", quote(w.text), what, err)
+			continue
+		}
+		names = append(names, w.text)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func checkPattern(pattern string) error {
+	if _, err := path.Match(pattern, ""); err != nil {
+		return errors.New("the pattern is malformed: close each [ with ]")
+	}
+	if strings.ContainsAny(pattern, "?[") {
+		return nil
+	}
+	return checkInterfaceName(strings.ReplaceAll(pattern, "*", ""))
+}
+
+func checkVia(pattern string) error {
+	name := strings.TrimSuffix(pattern, "*")
+	if strings.ContainsAny(name, `*?[\`) {
+		return errors.New(`only one trailing * is a wildcard here: write exact names, or a prefix such as "wg*"`)
+	}
+	return checkInterfaceName(name)
+}
+
+func checkInterfaceName(name string) error {
+	const longest = 15 // IFNAMSIZ, less the NUL
+	forbidden := func(r rune) bool { return r == '/' || r == ':' || r == ' ' || !unicode.IsPrint(r) }
+	if len(name) > longest || strings.ContainsFunc(name, forbidden) {
+		return fmt.Errorf("an interface's name has at most %d bytes and no space, slash or colon: see `ip link`", longest)
+	}
+	return nil
+}

@@ -1,0 +1,264 @@
+package policy
+
+import (
+	"crypto/sha256"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+
+	"portguard/internal/addrset"
+)
+
+// part is a piece of a zone that changes on its own, and becomes one Source.
+type part struct {
+	Source
+	// fromAPI is set if Kubernetes supplies the members.
+	fromAPI bool
+}
+
+// resolution is what a zone's name stands for.
+type resolution struct {
+	parts []part
+	// missing names the zones that this one needs and that are not known.
+	missing []string
+}
+
+func (r resolution) plus(other resolution) resolution {
+	sum := resolution{slices.Clone(r.parts), slices.Clone(r.missing)}
+	for _, p := range other.parts {
+		if !slices.ContainsFunc(sum.parts, func(have part) bool { return have.Name == p.Name }) {
+			sum.parts = append(sum.parts, p)
+		}
+	}
+	for _, name := range other.missing {
+		if !slices.Contains(sum.missing, name) {
+			sum.missing = append(sum.missing, name)
+		}
+	}
+	return sum
+}
+
+func missing(zone string) resolution { return resolution{missing: []string{zone}} }
+
+// resolver works out the zones of one policy under one set of facts.
+type resolver struct {
+	policy   *Policy
+	facts    Facts
+	resolved map[string]resolution
+}
+
+func newResolver(p *Policy, facts Facts) *resolver {
+	if !p.Kubernetes {
+		facts = Facts{}
+	}
+	return &resolver{p, facts, map[string]resolution{}}
+}
+
+// zone returns the file's definition, or else an empty or built-in one.
+func (r *resolver) zone(name string) *zone {
+	if z := r.policy.zones[name]; z != nil {
+		return z
+	}
+	return &zone{name: name, members: loadBalancerZones[name]}
+}
+
+// given reports whether the file or the API gives the zone, so that it takes no default.
+func (r *resolver) given(name string) bool {
+	return r.zone(name).listed || len(r.facts.Zones[name]) > 0
+}
+
+// allowed returns everyone whom a rule lets in.
+func (r *resolver) allowed(ru *rule) resolution {
+	var all resolution
+	for _, w := range ru.zones {
+		all = all.plus(r.resolve(w.text))
+	}
+	if !ru.inline.IsEmpty() {
+		all.parts = append(all.parts, part{Source: Source{Name: "rule:" + ru.name, Members: ru.inline}})
+	}
+	return all
+}
+
+func (r *resolver) resolve(name string) resolution {
+	if _, done := r.resolved[name]; !done {
+		r.resolved[name] = r.own(name).plus(r.narrow(r.included(name), r.zone(name)))
+	}
+	return r.resolved[name]
+}
+
+// own returns the members that the file and the API give the zone itself.
+func (r *resolver) own(name string) resolution {
+	z := r.zone(name)
+	var own resolution
+	if !z.members.IsEmpty() {
+		own.parts = []part{{Source: Source{Name: name, Zone: name, Members: z.members, Via: z.via}}}
+	}
+	apiFills := r.policy.Kubernetes && name != ZoneCluster && slices.Contains(wellKnownZones, name)
+	if !apiFills && z.fromNodes == "" {
+		return own
+	}
+	var prefixes []netip.Prefix
+	known := true
+	if z.fromNodes != "" {
+		prefixes, known = r.facts.FromNodes[z.fromNodes]
+	}
+	if apiFills {
+		prefixes, known = slices.Concat(prefixes, r.facts.Zones[name]), known && r.hasListed(name)
+	}
+	if !known {
+		own.missing = []string{name}
+	}
+	members := setOfFacts(prefixes).Without(z.except)
+	own.parts = append(own.parts, part{Source{Name: name + "/kubernetes", Zone: name, Members: members, Via: z.via}, true})
+	return own
+}
+
+// hasListed reports whether the API has given a complete answer for a well-known zone.
+// Not every cluster publishes pod and Service ranges, so for those the list of Nodes is answer enough.
+func (r *resolver) hasListed(name string) bool {
+	_, listed := r.facts.Zones[name]
+	return listed || (name == ZonePods || name == ZoneServices) && r.hasListed(ZoneNodes)
+}
+
+// included returns what a well-known zone takes from other zones: those that it contains, or its default.
+func (r *resolver) included(name string) resolution {
+	var all resolution
+	switch name {
+	case ZoneCluster:
+		for _, inner := range wellKnownZones[1:] {
+			// A zone that only stands for another one adds nothing.
+			if r.given(inner) || r.policy.Kubernetes {
+				all = all.plus(r.own(inner))
+			}
+			if (inner == ZoneNodes || inner == ZonePods) && r.lacksDefault(inner) {
+				all = all.plus(missing(inner))
+			}
+		}
+	case ZoneNodes:
+		if r.policy.Kubernetes {
+			all = r.own(ZoneControlPlane)
+		}
+		all = all.plus(r.defaultToCluster(name))
+	case ZonePods:
+		all = r.defaultToCluster(name)
+	case ZoneControlPlane:
+		if !r.given(name) {
+			all = r.resolve(ZoneNodes)
+		}
+	}
+	return all
+}
+
+// lacksDefault reports whether nodes or pods needs the file's cluster entries, and there are none.
+func (r *resolver) lacksDefault(name string) bool {
+	knownEmpty := name == ZoneNodes && r.hasListed(name)
+	return !r.given(name) && !r.zone(ZoneCluster).listed && !knownEmpty
+}
+
+func (r *resolver) defaultToCluster(name string) resolution {
+	switch {
+	case r.given(name):
+		return resolution{}
+	case r.lacksDefault(name):
+		return missing(name)
+	}
+	return r.own(ZoneCluster)
+}
+
+// narrow applies a zone's via and except to the parts that it takes from other zones.
+func (r *resolver) narrow(inner resolution, outer *zone) resolution {
+	if len(outer.via) == 0 && outer.except.IsEmpty() {
+		return inner
+	}
+	narrowed := resolution{missing: inner.missing}
+	for _, p := range inner.parts {
+		var anywhere bool
+		if p.Via, anywhere = commonVia(p.Via, outer.via); !anywhere {
+			continue
+		}
+		p.Name = outer.name + "/" + p.Name
+		p.Members = r.policy.derived.get("source "+p.Name, []addrset.Set{p.Members, outer.except}, func() addrset.Set {
+			return p.Members.Without(outer.except)
+		})
+		narrowed.parts = append(narrowed.parts, p)
+	}
+	return narrowed
+}
+
+// commonVia returns the interfaces that both lists name, and whether there are any.
+func commonVia(a, b []string) ([]string, bool) {
+	if len(a) == 0 || len(b) == 0 {
+		return slices.Concat(a, b), true
+	}
+	common := slices.Concat(patternsWithin(a, b), patternsWithin(b, a))
+	slices.Sort(common)
+	return slices.Compact(common), len(common) > 0
+}
+
+// patternsWithin returns the patterns that match no more than one of the wider ones does.
+func patternsWithin(patterns, wider []string) []string {
+	return slices.DeleteFunc(slices.Clone(patterns), func(pattern string) bool {
+		return !slices.ContainsFunc(wider, func(wide string) bool {
+			prefix, wild := strings.CutSuffix(wide, "*")
+			return pattern == wide || wild && strings.HasPrefix(pattern, prefix)
+		})
+	})
+}
+
+// fileListsNodes reports whether the file itself names machines of the cluster.
+func (r *resolver) fileListsNodes() bool {
+	listed := func(name string) bool { return !r.zone(name).members.IsEmpty() }
+	clusterStandsIn := !r.policy.Kubernetes && !r.zone(ZoneNodes).listed
+	return listed(ZoneNodes) || listed(ZoneControlPlane) || clusterStandsIn && listed(ZoneCluster)
+}
+
+// members returns a zone's addresses from every origin.
+func (r *resolver) members(name string) addrset.Set {
+	var sets []addrset.Set
+	for _, p := range r.resolve(name).parts {
+		sets = append(sets, p.Members)
+	}
+	// Smallest first, so that a large part is merged once.
+	slices.SortStableFunc(sets, func(a, b addrset.Set) int { return a.Len() - b.Len() })
+	return r.policy.derived.get("zone "+name, sets, func() (all addrset.Set) {
+		for _, set := range sets {
+			all = all.Union(set)
+		}
+		return all
+	})
+}
+
+// setOfFacts skips invalid prefixes, which a damaged state file could hold.
+func setOfFacts(prefixes []netip.Prefix) addrset.Set {
+	var b addrset.Builder
+	for _, prefix := range prefixes {
+		if prefix.IsValid() {
+			b.AddPrefix(prefix)
+		}
+	}
+	return b.Set()
+}
+
+// derivedSets remembers the last set computed under each name, so that compiling
+// with new facts does not copy a large zone that they do not touch.
+type derivedSets struct{ last sync.Map }
+
+type derivedSet struct {
+	inputs [][sha256.Size]byte
+	set    addrset.Set
+}
+
+func (d *derivedSets) get(name string, inputs []addrset.Set, compute func() addrset.Set) addrset.Set {
+	digests := make([][sha256.Size]byte, len(inputs))
+	for i, input := range inputs {
+		digests[i] = input.Digest()
+	}
+	stored, _ := d.last.Load(name)
+	if last, ok := stored.(derivedSet); ok && slices.Equal(last.inputs, digests) {
+		return last.set
+	}
+	set := compute()
+	d.last.Store(name, derivedSet{digests, set})
+	return set
+}

@@ -1,0 +1,59 @@
+package policy
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+)
+
+// quote makes a user's text safe and short enough for a message.
+func quote(text string) string {
+	const longest = 100
+	if len(text) > longest {
+		return strconv.Quote(strings.ToValidUTF8(text[:longest], "")) + "..."
+	}
+	return strconv.Quote(text)
+}
+
+// unknown words the mistake of a name that is not among the known ones.
+func unknown(what, name string, known []string) string {
+	if guess := closest(name, known); guess != "" {
+		return fmt.Sprintf("unknown %s %s: did you mean %q?", what, quote(name), guess)
+	}
+	return fmt.Sprintf("unknown %s %s: use %s", what, quote(name), enumerate(known, "or"))
+}
+
+// closest returns the known name of which name is most likely a misspelling, or "".
+func closest(name string, known []string) string {
+	if name == "" || len(name) > 2*MaxNameBytes {
+		return ""
+	}
+	name = strings.ToLower(name)
+	best, bestDistance := "", min(len(name)/2, 3)+1
+	for _, candidate := range known {
+		lower := strings.ToLower(candidate)
+		distance := levenshtein.ComputeDistance(name, lower)
+		if len(name) >= 3 && (strings.HasPrefix(lower, name) || strings.HasPrefix(name, lower)) {
+			distance = min(distance, 1)
+		}
+		if distance < bestDistance {
+			best, bestDistance = candidate, distance
+		}
+	}
+	return best
+}
+
+// enumerate joins items as a sentence does, and cuts a long list short.
+func enumerate(items []string, conjunction string) string {
+	const most = 16
+	switch last := len(items) - 1; {
+	case last <= 0:
+		return strings.Join(items, "")
+	case last > most:
+		return fmt.Sprintf("%s %s %d more", strings.Join(items[:most], ", "), conjunction, len(items)-most)
+	default:
+		return strings.Join(items[:last], ", ") + " " + conjunction + " " + items[last]
+	}
+}
