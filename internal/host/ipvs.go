@@ -30,7 +30,17 @@ const (
 
 func (s *Snapshot) readForwarded() ([]Service, error) {
 	addresses := s.serviceAddresses()
-	if len(addresses) == 0 { // Asking for the IPVS family would make the kernel load the module.
+	return s.services(func(addr netip.Addr) bool { return addresses[addr] })
+}
+
+// NodePorts reads the IPVS services on the node's own addresses. No socket shows them.
+func (s *Snapshot) NodePorts() ([]Service, error) {
+	addresses := s.serviceAddresses()
+	return s.services(func(addr netip.Addr) bool { return !addresses[addr] })
+}
+
+func (s *Snapshot) services(wanted func(netip.Addr) bool) ([]Service, error) {
+	if s.Named(ServiceLink) == nil { // Asking for the IPVS family would make the kernel load the module.
 		return nil, nil
 	}
 	messages, err := Whole(dumpIPVS)
@@ -41,7 +51,7 @@ func (s *Snapshot) readForwarded() ([]Service, error) {
 	}
 	var services []Service
 	for _, message := range messages {
-		if service := parseService(message); addresses[service.Addr] && service.Port != 0 {
+		if service := parseService(message); service.Port != 0 && wanted(service.Addr) {
 			services = append(services, service)
 		}
 	}

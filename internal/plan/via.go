@@ -1,0 +1,57 @@
+package plan
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"portguard/internal/addrset"
+	"portguard/internal/host"
+	"portguard/internal/policy"
+)
+
+// ViaWarnings warns of each zone whose private addresses count on an interface with a public address
+// of the same IP version. Anyone who can send to that interface can claim to be one of them.
+func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
+	if rs.Mode == policy.Disabled {
+		return nil
+	}
+	var warnings []policy.Problem
+	for i := range rs.Sources {
+		source := &rs.Sources[i]
+		trusted := source.Members.Intersect(host.PrivateRanges)
+		var public, private []string
+		for _, link := range h.Interfaces {
+			if link.Loopback || link.PerPod || link.Name == host.ServiceLink || !source.CountsOn(link.Name) {
+				continue
+			}
+			if addr, ok := publicAddress(link, trusted); ok {
+				public = append(public, fmt.Sprintf("%q (%s)", link.Name, addr))
+			} else if slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return !trusted.Intersect(addrset.Of(p)).IsEmpty() }) {
+				private = append(private, fmt.Sprintf("%q", link.Name))
+			}
+		}
+		if len(public) == 0 {
+			continue
+		}
+		fix := "if they arrive on other interfaces, list those under `via` in their zone"
+		if len(private) > 0 {
+			fix = fmt.Sprintf("give their zone `via: [%s]`, with any other interface on which they arrive", strings.Join(private, ", "))
+		}
+		warnings = append(warnings, policy.Problem{Message: fmt.Sprintf(
+			"the private addresses of %q are trusted on the public interface %s, where they can be forged; %s",
+			source.Name, strings.Join(public, " and "), fix)})
+	}
+	return warnings
+}
+
+// publicAddress finds a public address on the link, of an IP version that trusted has.
+func publicAddress(link host.Interface, trusted addrset.Set) (netip.Addr, bool) {
+	for _, prefix := range link.Addresses {
+		if _, family := addrset.Number(prefix.Addr()); host.IsPublic(prefix.Addr()) && len(trusted.Spans(family)) > 0 {
+			return prefix.Addr(), true
+		}
+	}
+	return netip.Addr{}, false
+}
