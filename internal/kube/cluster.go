@@ -1,0 +1,218 @@
+// Package kube follows the Kubernetes API and reduces it to policy.Facts: the members of the
+// well-known zones, and this node's labels. On request it also reports back on the Node.
+package kube
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+)
+
+// Options says how to reach the API, and what to write there.
+type Options struct {
+	// Kubeconfig is a path; empty means the pod's service account.
+	Kubeconfig string
+	// NodeName names this machine's Node; empty means the host name in lower case, as for the kubelet.
+	NodeName string
+	// Saved holds the members that count until the API has given complete lists.
+	Saved policy.Facts
+	// Selectors holds the policy's fromNodes texts.
+	Selectors []string
+
+	// NodeCondition keeps the condition PortguardReady on the Node.
+	NodeCondition bool
+	// Events records each change of readiness as an Event.
+	Events bool
+	// LiftTaint is the key of a taint to take off the Node when it is ready.
+	LiftTaint string
+
+	// Logger defaults to slog.Default.
+	Logger *slog.Logger
+	// Dial opens connections to the API; nil means in the process's own network namespace.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+}
+
+// Cluster is a live view of the cluster. Its methods are safe for concurrent use and never wait for the API.
+type Cluster struct {
+	nodeName string
+	logger   *slog.Logger
+	api      *connection
+	reporter *reporter
+	problems *problems
+	stirred  signal // something was heard from the API
+	changed  signal
+	synced   chan struct{}
+
+	mu        sync.Mutex
+	view      view
+	stale     bool // the view has changed since facts was derived
+	saved     policy.Facts
+	selectors []string
+	podZone   addrset.Set
+	facts     policy.Facts
+	notes     []Note
+}
+
+// Start follows the API until ctx ends. It does not wait for the API, and a
+// missing kubeconfig or token is no error: it is a Note, and is tried again.
+func Start(ctx context.Context, options Options) (*Cluster, error) {
+	c, err := newCluster(options)
+	if err != nil {
+		return nil, err
+	}
+	ctx = routeKlog(ctx, c.logger)
+	for kind := range kinds {
+		go newMirror(c, kind).run(ctx)
+	}
+	go c.reporter.run(ctx)
+	go c.run(ctx)
+	return c, nil
+}
+
+func newCluster(options Options) (_ *Cluster, err error) {
+	if options.Logger == nil {
+		options.Logger = slog.Default()
+	}
+	if options.NodeName == "" {
+		if options.NodeName, err = os.Hostname(); err != nil {
+			return nil, fmt.Errorf("find this node's name: %w; set --node-name", err)
+		}
+	}
+	c := &Cluster{
+		nodeName:  strings.ToLower(strings.TrimSpace(options.NodeName)),
+		logger:    slog.New(newQuietHandler(options.Logger.Handler())),
+		stirred:   newSignal(),
+		changed:   newSignal(),
+		synced:    make(chan struct{}),
+		view:      newView(),
+		saved:     options.Saved,
+		selectors: slices.Clone(options.Selectors),
+	}
+	c.problems = &problems{notes: map[string]Note{}, changed: c.stirred}
+	c.api = &connection{kubeconfig: options.Kubeconfig, dial: options.Dial, problems: c.problems}
+	if c.reporter, err = newReporter(c, options); err != nil {
+		return nil, err
+	}
+	c.facts = c.deriveFacts()
+	return c, nil
+}
+
+// Facts returns what is known now. Callers must not change it.
+func (c *Cluster) Facts() policy.Facts {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.facts
+}
+
+// Notes returns what the operator should know now. Callers must not change it.
+func (c *Cluster) Notes() []Note {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.notes
+}
+
+// Changed receives after Facts or Notes has changed. Changes in a row make one wake-up.
+func (c *Cluster) Changed() <-chan struct{} { return c.changed }
+
+// SetSelectors replaces the fromNodes texts. Facts reflects them when it returns.
+func (c *Cluster) SetSelectors(selectors []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !slices.Equal(c.selectors, selectors) {
+		c.selectors, c.stale = slices.Clone(selectors), true
+		c.refresh()
+	}
+}
+
+// SetPodZone gives the zone `pods` as compiled, so that a pod that the policy file covers is not reported.
+func (c *Cluster) SetPodZone(members addrset.Set) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.podZone.Equal(members) {
+		c.podZone = members
+		c.refresh()
+	}
+}
+
+// WaitForSync returns once Facts rests on a complete list of every origin. If ctx ends first, the error says why.
+func (c *Cluster) WaitForSync(ctx context.Context) error {
+	select {
+	case <-c.synced:
+		return nil
+	case <-ctx.Done():
+	}
+	err := fmt.Errorf("no complete list from the Kubernetes API: %w", ctx.Err())
+	for _, note := range c.problems.list() {
+		err = fmt.Errorf("%w; %s", err, note.Detail)
+	}
+	return err
+}
+
+// run publishes a change at once, then rests, so that a burst of changes takes a bounded share of a core.
+func (c *Cluster) run(ctx context.Context) {
+	const restPerWork = 4
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.stirred:
+		}
+		c.mu.Lock()
+		began := time.Now()
+		c.refresh()
+		c.mu.Unlock()
+		sleep(ctx, restPerWork*time.Since(began))
+	}
+}
+
+// refresh brings facts and notes in step with the view. The caller holds mu.
+func (c *Cluster) refresh() {
+	if c.stale {
+		c.stale = false
+		if facts := c.deriveFacts(); !sameFacts(facts, c.facts) {
+			c.facts = facts
+			c.changed.raise()
+		}
+	}
+	if notes := c.deriveNotes(); !slices.Equal(notes, c.notes) {
+		logNotes(c.logger, c.notes, notes)
+		c.notes = notes
+		c.changed.raise()
+	}
+	select {
+	case <-c.synced:
+	default:
+		if c.view.complete(zoneKinds...) {
+			c.saved = policy.Facts{} // never consulted again
+			close(c.synced)
+		}
+	}
+}
+
+// signal is a wake-up that never blocks and does not pile up.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}

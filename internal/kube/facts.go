@@ -1,0 +1,112 @@
+package kube
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"portguard/internal/policy"
+)
+
+// view holds what is kept of each kind of object.
+type view [kinds]struct {
+	records map[string]*record
+	// listed is set by the first complete list, and stays set: from then on only the API's word removes a record.
+	listed bool
+}
+
+func newView() (v view) {
+	for kind := range v {
+		v[kind].records = map[string]*record{}
+	}
+	return v
+}
+
+func (v *view) complete(origins ...kind) bool {
+	return !slices.ContainsFunc(origins, func(k kind) bool { return !v[k].listed })
+}
+
+// members returns the addresses and ranges of every record of these kinds.
+func (v *view) members(of func(*record) []netip.Prefix, origins ...kind) (found []netip.Prefix) {
+	for _, kind := range origins {
+		for _, r := range v[kind].records {
+			found = append(found, of(r)...)
+		}
+	}
+	return found
+}
+
+func addressesOf(r *record) []netip.Prefix { return r.addresses }
+func rangesOf(r *record) []netip.Prefix    { return r.ranges }
+
+// nodeAddresses returns the addresses of the matching Nodes. A CiliumNode counts only beside the Node of its name.
+func (v *view) nodeAddresses(matches func(labels.Labels) bool) (found []netip.Prefix) {
+	for name, node := range v[nodes].records {
+		if !matches(&node.labels) {
+			continue
+		}
+		found = append(found, node.addresses...)
+		if twin := v[ciliumNodes].records[name]; twin != nil {
+			found = append(found, twin.addresses...)
+		}
+	}
+	return found
+}
+
+func isControlPlane(l labels.Labels) bool {
+	return l.Has("node-role.kubernetes.io/control-plane") || l.Has("node-role.kubernetes.io/master")
+}
+
+// deriveFacts reduces the view and the saved members to facts. The caller holds mu.
+func (c *Cluster) deriveFacts() policy.Facts {
+	v := &c.view
+	facts := policy.Facts{Zones: map[string][]netip.Prefix{}, FromNodes: map[string][]netip.Prefix{}}
+	zone := func(name string, seen []netip.Prefix, origins ...kind) {
+		settle(facts.Zones, c.saved.Zones, name, seen, v.complete(origins...))
+	}
+	servers := v.members(addressesOf, apiEndpoints)
+	zone(policy.ZoneNodes, append(v.nodeAddresses(labels.Everything().Matches), servers...), nodes, ciliumNodes, apiEndpoints)
+	zone(policy.ZoneControlPlane, append(v.nodeAddresses(isControlPlane), servers...), nodes, ciliumNodes, apiEndpoints)
+	zone(policy.ZoneServices, v.members(rangesOf, serviceCIDRs), serviceCIDRs)
+	zone(policy.ZonePods, v.members(rangesOf, podRangeKinds...), podRangeKinds...)
+	if len(facts.Zones[policy.ZonePods]) == 0 {
+		delete(facts.Zones, policy.ZonePods) // every cluster has pods: their range is somewhere that we cannot see
+	}
+
+	for _, text := range c.selectors {
+		if selector, err := labels.Parse(text); err == nil {
+			settle(facts.FromNodes, c.saved.FromNodes, text, v.nodeAddresses(selector.Matches), v.complete(nodes, ciliumNodes))
+		}
+	}
+
+	if self := v[nodes].records[c.nodeName]; self != nil {
+		facts.Labels, facts.LabelsKnown = self.labels.asMap(), true
+	} else if !v.complete(nodes) {
+		facts.Labels, facts.LabelsKnown = c.saved.Labels, c.saved.LabelsKnown
+	}
+	return facts
+}
+
+// settle decides one zone. Until its lists are complete, what was seen only adds to
+// what was saved; with nothing saved, it stays unknown.
+func settle(zones, saved map[string][]netip.Prefix, name string, seen []netip.Prefix, complete bool) {
+	if !complete {
+		held, known := saved[name]
+		if !known {
+			return
+		}
+		seen = append(seen, held...)
+	}
+	if seen == nil {
+		seen = []netip.Prefix{}
+	}
+	slices.SortFunc(seen, netip.Prefix.Compare)
+	zones[name] = slices.Compact(seen)
+}
+
+func sameFacts(a, b policy.Facts) bool {
+	return a.LabelsKnown == b.LabelsKnown && maps.Equal(a.Labels, b.Labels) &&
+		maps.EqualFunc(a.Zones, b.Zones, slices.Equal) && maps.EqualFunc(a.FromNodes, b.FromNodes, slices.Equal)
+}

@@ -1,0 +1,60 @@
+package kube
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+)
+
+// quietPeriod is how long a message is not repeated.
+const quietPeriod = 5 * time.Minute
+
+var routeGlobalKlog sync.Once // klog's logger cannot be changed safely once it is in use
+
+// routeKlog sends what client-go logs to logger.
+func routeKlog(ctx context.Context, logger *slog.Logger) context.Context {
+	routeGlobalKlog.Do(func() { klog.SetSlogLogger(logger) })
+	return klog.NewContext(ctx, logr.FromSlogHandler(logger.Handler()))
+}
+
+// quietHandler passes each message once in a quietPeriod, whatever its attributes. Debug messages all pass.
+type quietHandler struct {
+	slog.Handler
+	mu   *sync.Mutex
+	said map[string]time.Time
+}
+
+func newQuietHandler(next slog.Handler) slog.Handler {
+	return quietHandler{next, new(sync.Mutex), map[string]time.Time{}}
+}
+
+func (h quietHandler) Handle(ctx context.Context, record slog.Record) error {
+	if record.Level >= slog.LevelInfo && h.isRepeat(record) {
+		return nil
+	}
+	return h.Handler.Handle(ctx, record)
+}
+
+func (h quietHandler) isRepeat(record slog.Record) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	maps.DeleteFunc(h.said, func(_ string, at time.Time) bool { return record.Time.Sub(at) >= quietPeriod })
+	_, repeat := h.said[record.Message]
+	if !repeat {
+		h.said[record.Message] = record.Time
+	}
+	return repeat
+}
+
+func (h quietHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return quietHandler{h.Handler.WithAttrs(attrs), h.mu, h.said}
+}
+
+func (h quietHandler) WithGroup(name string) slog.Handler {
+	return quietHandler{h.Handler.WithGroup(name), h.mu, h.said}
+}

@@ -1,0 +1,74 @@
+package kube
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"unique"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+)
+
+// record is all that is kept of an API object. It is immutable once built, and holds
+// nothing that a heartbeat changes.
+type record struct {
+	name      string
+	addresses []netip.Prefix
+	ranges    []netip.Prefix
+	labels    labelSet
+	// refused says what was left out, and why.
+	refused []string
+}
+
+func (r *record) equal(other *record) bool {
+	return other != nil && slices.Equal(r.addresses, other.addresses) && slices.Equal(r.ranges, other.ranges) &&
+		slices.Equal(r.labels, other.labels) && slices.Equal(r.refused, other.refused)
+}
+
+// GetObjectKind and DeepCopyObject let a record stand in a list that a reflector reads.
+func (r *record) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+func (r *record) DeepCopyObject() runtime.Object   { return r }
+
+type label struct{ key, value string }
+
+// labelSet holds labels in the order of their keys. Nodes share most labels, so each is stored once.
+type labelSet []unique.Handle[label]
+
+func newLabelSet(labels map[string]string) labelSet {
+	set := make(labelSet, 0, len(labels))
+	for key, value := range labels {
+		set = append(set, unique.Make(label{key, value}))
+	}
+	slices.SortFunc(set, func(a, b unique.Handle[label]) int { return compareKey(a, b.Value().key) })
+	return set
+}
+
+func compareKey(l unique.Handle[label], key string) int { return cmp.Compare(l.Value().key, key) }
+
+// Lookup, Has and Get implement labels.Labels.
+func (s labelSet) Lookup(key string) (string, bool) {
+	i, found := slices.BinarySearchFunc(s, key, compareKey)
+	if !found {
+		return "", false
+	}
+	return s[i].Value().value, true
+}
+
+func (s labelSet) Has(key string) bool {
+	_, found := s.Lookup(key)
+	return found
+}
+
+func (s labelSet) Get(key string) string {
+	value, _ := s.Lookup(key)
+	return value
+}
+
+func (s labelSet) asMap() map[string]string {
+	labels := make(map[string]string, len(s))
+	for _, l := range s {
+		labels[l.Value().key] = l.Value().value
+	}
+	return labels
+}

@@ -1,0 +1,78 @@
+package kube
+
+import (
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+)
+
+// store is where a reflector puts one kind. It keeps records, never the objects.
+type store struct {
+	cluster *Cluster
+	kind    kind
+}
+
+var _ cache.TransformingStore = store{}
+
+// put strips an object and keeps its record. Lists call it too, for each object as it
+// arrives, so a list that breaks off still lets in the members that it showed.
+func (s store) put(object any) *record {
+	r := strip(object.(metav1.Object))
+	c := s.cluster
+	if node, ok := object.(*corev1.Node); ok && node.Name == c.nodeName {
+		c.reporter.observe(node)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	records := c.view[s.kind].records
+	if old := records[r.name]; r.equal(old) {
+		return old
+	}
+	records[r.name] = r
+	s.stir()
+	return r
+}
+
+// stir has the change published. The caller holds the cluster's lock.
+func (s store) stir() {
+	s.cluster.stale = s.cluster.stale || s.kind != localPods
+	s.cluster.stirred.raise()
+}
+
+// Transformer is applied to each object of a streaming list.
+func (s store) Transformer() cache.TransformFunc {
+	return func(object any) (any, error) { return s.put(object), nil }
+}
+
+func (s store) Add(object any) error { return s.Update(object) }
+
+func (s store) Update(object any) error {
+	s.put(object)
+	return nil
+}
+
+func (s store) Delete(object any) error {
+	s.cluster.mu.Lock()
+	defer s.cluster.mu.Unlock()
+	delete(s.cluster.view[s.kind].records, keyOf(object.(metav1.Object)))
+	s.stir()
+	return nil
+}
+
+// Replace takes the records of a complete list.
+func (s store) Replace(list []any, _ string) error {
+	records := make(map[string]*record, len(list))
+	for _, item := range list {
+		r := item.(*record)
+		records[r.name] = r
+	}
+	c := s.cluster
+	c.problems.clear(problemKey("list", s.kind))
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.view[s.kind].records, c.view[s.kind].listed = records, true
+	s.stir()
+	return nil
+}
+
+func (s store) Resync() error { return nil }

@@ -1,0 +1,102 @@
+package kube
+
+import (
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// addressAnnotations holds the Node annotations that name an address from which the node itself sends.
+var addressAnnotations = []string{
+	"alpha.kubernetes.io/provided-node-ip", // --node-ip, there before a cloud provider fills in the status
+
+	"projectcalico.org/IPv4Address", "projectcalico.org/IPv6Address",
+	"projectcalico.org/IPv4IPIPTunnelAddr",
+	"projectcalico.org/IPv4VXLANTunnelAddr", "projectcalico.org/IPv6VXLANTunnelAddr",
+	"projectcalico.org/IPv4WireguardInterfaceAddr", "projectcalico.org/IPv6WireguardInterfaceAddr",
+
+	"network.cilium.io/ipv4-cilium-host", "network.cilium.io/ipv6-cilium-host",
+	"io.cilium.network.ipv4-cilium-host", "io.cilium.network.ipv6-cilium-host",
+
+	"flannel.alpha.coreos.com/public-ip", "flannel.alpha.coreos.com/public-ipv6",
+
+	"node.antrea.io/transport-addresses",
+	"ovn.kubernetes.io/ip_address", // Kube-OVN's ovn0
+}
+
+const flannelBackend = "flannel.alpha.coreos.com/backend-type"
+
+// strip reduces an object to its record.
+func strip(object metav1.Object) *record {
+	r := &record{name: keyOf(object)}
+	switch object := object.(type) {
+	case *corev1.Node:
+		r.readNode(object)
+	case *corev1.Pod:
+		r.readPod(object)
+	case *discoveryv1.EndpointSlice:
+		for _, endpoint := range object.Endpoints {
+			for _, address := range endpoint.Addresses {
+				r.addAddresses(address)
+			}
+		}
+	case *networkingv1.ServiceCIDR:
+		r.addRanges(clusterWide, object.Spec.CIDRs...)
+	case *custom[calicoPool]:
+		if object.Spec.holdsPods() {
+			r.addRanges(clusterWide, object.Spec.CIDR)
+		}
+	case *custom[ciliumNode]:
+		r.readCiliumNode(&object.Spec)
+	}
+	return r
+}
+
+func keyOf(object metav1.Object) string {
+	if object.GetNamespace() == "" {
+		return object.GetName()
+	}
+	return object.GetNamespace() + "/" + object.GetName()
+}
+
+func (r *record) readNode(node *corev1.Node) {
+	r.labels = newLabelSet(node.Labels)
+	for _, address := range node.Status.Addresses {
+		if address.Type == corev1.NodeInternalIP || address.Type == corev1.NodeExternalIP {
+			r.addAddresses(address.Address)
+		}
+	}
+	for _, key := range addressAnnotations {
+		r.addAddresses(node.Annotations[key])
+	}
+	r.addRanges(perNode, node.Spec.PodCIDRs...)
+	if node.Annotations[flannelBackend] != "" { // its tunnel device takes the first address of the pod range
+		for _, podRange := range r.ranges {
+			r.addAddresses(podRange.Addr().String())
+		}
+	}
+}
+
+func (r *record) readPod(pod *corev1.Pod) {
+	if pod.Spec.HostNetwork || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+		return
+	}
+	for _, ip := range pod.Status.PodIPs {
+		r.addAddresses(ip.IP)
+	}
+}
+
+func (r *record) readCiliumNode(node *ciliumNode) {
+	for _, address := range node.Addresses {
+		if slices.Contains([]string{"InternalIP", "ExternalIP", "CiliumInternalIP"}, address.Type) {
+			r.addAddresses(address.IP)
+		}
+	}
+	r.addRanges(perNode, node.IPAM.PodCIDRs...)
+	for _, pool := range node.IPAM.Pools.Allocated {
+		r.addRanges(perNode, pool.CIDRs...)
+	}
+}
