@@ -22,8 +22,8 @@ const (
 	Pods6  = "fd00:244::/48"
 )
 
-// PodLink is the node's end of the link to the pod.
-const PodLink = "veth-pod"
+// PodLink is the node's end of the link to the pod, named as a CNI would.
+const PodLink = "veth1a2b3c4d"
 
 // The node's addresses on PodLink.
 const (
