@@ -14,13 +14,9 @@ import (
 // HealthCheck is a local URL whose status is served as /healthz/NAME. Its paths are resolved, and may be empty.
 type HealthCheck struct{ Name, URL, CA, Cert, Key string }
 
-// ReadHealthChecks reads only the healthChecks of a policy file, which then needs no rules, and no
-// access to its zone files. The errors are those of Read.
-func ReadHealthChecks(path string) ([]HealthCheck, error) {
-	text, err := readAtMost(path, MaxPolicyBytes)
-	if err != nil {
-		return nil, err
-	}
+// ParseHealthChecks reads only the healthChecks of a policy file, which then needs no rules, and no
+// access to its zone files. The error is Problems.
+func ParseHealthChecks(path string, text []byte) ([]HealthCheck, error) {
 	r := &reader{path: path}
 	fields, _ := r.topLevel(text)
 	checks := r.healthChecks(fields["healthChecks"])

@@ -54,7 +54,7 @@ func parsePorts(text string) (PortRange, error) {
 	if last < first {
 		return PortRange{}, fmt.Errorf("the range runs backwards: did you mean %d-%d?", last, first)
 	}
-	return PortRange{protocol, uint16(first), uint16(last)}, nil //nolint:gosec // parseDecimal bounds both
+	return PortRange{protocol, uint16(first), uint16(last)}, nil
 }
 
 func parseWholeProtocol(text string) (PortRange, error) {
@@ -62,7 +62,7 @@ func parseWholeProtocol(text string) (PortRange, error) {
 	if err != nil {
 		return PortRange{}, err
 	}
-	protocol := Protocol(number) //nolint:gosec // parseDecimal bounds it
+	protocol := Protocol(number)
 	switch protocol {
 	case TCP, UDP, SCTP:
 		return PortRange{}, fmt.Errorf("that is %s, which has ports: write 1-65535/%[1]s for all of them", protocol)

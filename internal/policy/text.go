@@ -32,11 +32,11 @@ func readAtMost(path string, limit int64) ([]byte, error) {
 	case info.Size() > limit:
 		return refuse(tooLarge(limit))
 	}
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) //nolint:gosec // the operator names the file
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = file.Close() }()
+	defer file.Close()
 	text := bytes.NewBuffer(make([]byte, 0, info.Size()+bytes.MinRead))
 	if _, err := text.ReadFrom(io.LimitReader(file, limit+1)); err != nil {
 		return nil, err
