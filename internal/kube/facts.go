@@ -70,10 +70,12 @@ func (c *Cluster) deriveFacts() policy.Facts {
 	zone(policy.ZoneNodes, append(v.nodeAddresses(labels.Everything().Matches), servers...), nodes, ciliumNodes, apiEndpoints)
 	zone(policy.ZoneControlPlane, append(v.nodeAddresses(isControlPlane), servers...), nodes, ciliumNodes, apiEndpoints)
 	zone(policy.ZoneServices, v.members(rangesOf, serviceCIDRs), serviceCIDRs)
-	zone(policy.ZonePods, v.members(rangesOf, podRangeKinds...), podRangeKinds...)
-	if len(facts.Zones[policy.ZonePods]) == 0 {
-		delete(facts.Zones, policy.ZonePods) // every cluster has pods: their range is somewhere that we cannot see
+	// With no range found, pods is empty, which makes the policy wait for one. A partial list must not end that wait.
+	podRanges := v.members(rangesOf, podRangeKinds...)
+	if !v.complete(podRangeKinds...) && len(c.saved.Zones[policy.ZonePods]) == 0 {
+		podRanges = nil
 	}
+	zone(policy.ZonePods, podRanges, podRangeKinds...)
 
 	for _, text := range c.selectors {
 		if selector, err := labels.Parse(text); err == nil {
