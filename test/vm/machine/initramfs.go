@@ -12,9 +12,10 @@ import (
 
 // initramfsPackages are the programs that tests find in a guest. With kmod the kernel
 // loads modules on demand, as on a real node, so conntrack is absent until something uses it.
-var initramfsPackages = []string{"busybox-static", "kmod", "iproute2", "nftables"}
+var initramfsPackages = []string{"busybox-static", "dash", "kmod", "iproute2", "nftables"}
 
-// initScript hands over to the root disk if there is one, and otherwise serves a shell on a virtio port.
+// initScript hands over to the root disk if there is one, after copying Config.Files to it
+// at the first boot. Otherwise it serves a shell on a virtio port.
 const initScript = `#!/bin/busybox sh
 export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/busybox HOME=/root
 /bin/busybox mkdir -p /busybox /dev /proc /sys /tmp /run /root /disk
@@ -23,6 +24,10 @@ mount -t devtmpfs dev /dev
 modprobe -a virtio_pci virtio_console virtio_blk
 if [ -b /dev/vda ]; then
 	mount -t ext4 /dev/vda /disk
+	[ -e /disk/.booted ] || for file in $(cat /files); do
+		mkdir -p "/disk/${file%/*}" && cp -a "$file" "/disk/$file"
+	done
+	touch /disk/.booted
 	exec switch_root /disk /sbin/init
 fi
 mount -t proc proc /proc
@@ -32,14 +37,13 @@ mount -t cgroup2 cgroup /sys/fs/cgroup
 mount -t tmpfs tmp /tmp
 ln -s /proc/self/fd /dev/fd
 ln -s /run /var/run
-ln -s busybox /bin/sh
 mkdir -p /dev/net /dev/pts
 mount -t devpts pts /dev/pts
 mknod /dev/net/tun c 10 200
 /bin/ip link set lo up
 echo '127.0.0.1 localhost' >/etc/hosts
 until ls /dev/vport*p1 >/dev/null 2>&1; do sleep 0.1; done
-sh <>"$(ls /dev/vport*p1)" >&0 2>&0
+/bin/sh <>"$(ls /dev/vport*p1)" >&0 2>&0
 poweroff -f
 `
 
@@ -69,10 +73,13 @@ func initramfs(t testing.TB, k Kernel, extra string) string {
 	kernel := k.Fetch(t)
 	add(programs, tree(t, programs))
 	add(kernel, moduleFiles(t, kernel))
-	add(scratch, []string{"init"})
+	var extraFiles []string
 	if extra != "" {
 		add(extra, tree(t, extra))
+		extraFiles = strings.Fields(Tool(t, extra, "find", ".", "!", "-type", "d"))
 	}
+	WriteFile(t, filepath.Join(scratch, "files"), strings.Join(extraFiles, "\n"), 0o644)
+	add(scratch, []string{"init", "files"})
 	return archive.Name()
 }
 

@@ -13,16 +13,25 @@ import (
 	"testing"
 )
 
-// Config is a guest's hardware. It has no network card unless Args adds one.
+// Config is a guest's hardware. It has no network card until Plug adds one.
 type Config struct {
 	Kernel Kernel
 	// MemoryMiB is 1024 unless set.
 	MemoryMiB int
 	// CommandLine is added to the kernel's.
 	CommandLine string
-	// Args is added to qemu's, and ExtraFiles become its descriptors from 3 on.
-	Args       []string
-	ExtraFiles []*os.File
+	// Args is added to qemu's.
+	Args []string
+	// Files is a folder whose tree is laid over the guest's root. It may be empty.
+	Files string
+
+	descriptors []*os.File
+}
+
+// pass hands a file to qemu, and returns the number of its descriptor there.
+func (c *Config) pass(file *os.File) int {
+	c.descriptors = append(c.descriptors, file)
+	return 2 + len(c.descriptors)
 }
 
 // process is a running qemu.
@@ -37,7 +46,7 @@ var kernelTrouble = regexp.MustCompile(`Kernel panic|Oops|BUG: (unable|kernel)|O
 // start runs qemu until the test ends, and shows the end of the console if the test has failed.
 //
 // It always emulates: where /dev/kvm is nested, it may open and then hang the guest.
-func start(t testing.TB, c Config, initrd string) *process {
+func start(t testing.TB, c Config) *process {
 	t.Helper()
 	p := &process{consolePath: filepath.Join(t.TempDir(), "console.log"), exited: make(chan struct{})}
 	program, board, cpu, console := "qemu-system-x86_64", "pc", "max,la57=off", "ttyS0"
@@ -50,12 +59,12 @@ func start(t testing.TB, c Config, initrd string) *process {
 	cmd := exec.Command(program, append([]string{
 		"-machine", board, "-cpu", cpu, "-accel", "tcg,thread=multi", "-smp", "2", "-m", strconv.Itoa(c.MemoryMiB),
 		"-nodefaults", "-display", "none", "-serial", "file:" + p.consolePath, "-device", "virtio-rng-pci",
-		"-kernel", filepath.Join(c.Kernel.Fetch(t), "vmlinuz"), "-initrd", initrd,
+		"-kernel", filepath.Join(c.Kernel.Fetch(t), "vmlinuz"), "-initrd", initramfs(t, c.Kernel, c.Files),
 		// The timer check fails now and then on a busy host.
 		"-append", fmt.Sprintf("console=%s loglevel=4 panic=-1 no_timer_check cryptomgr.notests net.ifnames=0 %s", console, c.CommandLine),
 	}, c.Args...)...)
 	var messages strings.Builder
-	cmd.Stderr, cmd.ExtraFiles = &messages, c.ExtraFiles
+	cmd.Stderr, cmd.ExtraFiles = &messages, c.descriptors
 	// The guest must not outlive a test binary that is killed.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	started := make(chan error)

@@ -20,8 +20,8 @@ type Shell struct {
 	output *bufio.Reader
 }
 
-// BootShell starts a guest whose root holds a copy of the tree under files, until the test ends.
-func BootShell(t testing.TB, c Config, files string) *Shell {
+// BootShell starts a guest that runs until the test ends.
+func BootShell(t testing.TB, c Config) *Shell {
 	t.Helper()
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	check(t, err)
@@ -29,9 +29,8 @@ func BootShell(t testing.TB, c Config, files string) *Shell {
 	t.Cleanup(func() { ours.Close() })
 	defer theirs.Close()
 	c.Args = append(c.Args, "-no-reboot", "-device", "virtio-serial-pci", "-device", "virtserialport,chardev=shell",
-		"-chardev", fmt.Sprintf("socket,id=shell,fd=%d", 3+len(c.ExtraFiles)))
-	c.ExtraFiles = append(c.ExtraFiles, theirs)
-	return &Shell{start(t, c, initramfs(t, c.Kernel, files)), ours, bufio.NewReader(ours)}
+		"-chardev", fmt.Sprintf("socket,id=shell,fd=%d", c.pass(theirs)))
+	return &Shell{start(t, c), ours, bufio.NewReader(ours)}
 }
 
 // statusMark ends a command's output, and is followed by its exit status.
