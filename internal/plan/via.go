@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -41,7 +42,7 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 		}
 		warnings = append(warnings, policy.Problem{Message: fmt.Sprintf(
 			"the private addresses of %q are trusted on the public interface %s, where they can be forged; %s",
-			source.Name, strings.Join(public, " and "), fix)})
+			cmp.Or(source.Zone, source.Name), strings.Join(public, " and "), fix)})
 	}
 	return warnings
 }

@@ -1,0 +1,84 @@
+package starter
+
+import (
+	"slices"
+	"strings"
+
+	"portguard/internal/host"
+	"portguard/internal/policy"
+	"portguard/internal/survey"
+)
+
+// signs is what gives away the software behind a profile. One sign is enough.
+type signs struct {
+	profile string
+	// processes and links hold the starts of names.
+	processes, links []string
+	// tcpPorts holds only ports that little else uses.
+	tcpPorts []uint16
+}
+
+// knownSigns has each profile before those that it includes.
+var knownSigns = []signs{
+	{profile: "k3s", processes: []string{"k3s"}},
+	{profile: "rke2", processes: []string{"rke2"}},
+	{profile: "openshift", processes: []string{"machine-config"}, tcpPorts: []uint16{22623, 22624}},
+	{profile: "kops", processes: []string{"kops-controller", "protokube", "etcd-manager"}},
+	{profile: "talos", processes: []string{"apid", "trustd"}},
+	{profile: "kubernetes", processes: []string{"kubelet", "kube-proxy"}, tcpPorts: []uint16{10248, 10249, 10250, 10255, 10257, 10259}},
+	{profile: "etcd", tcpPorts: []uint16{2379, 2380}},
+	{profile: "calico", processes: []string{"calico-"}, links: []string{"cali", "vxlan.calico"}, tcpPorts: []uint16{5473}},
+	{profile: "cilium", processes: []string{"cilium-"}, links: []string{"cilium_"}},
+	{profile: "flannel", processes: []string{"flanneld"}, links: []string{"flannel"}},
+	{profile: "weave", processes: []string{"weaver"}, tcpPorts: []uint16{6783}},
+	{profile: "monitoring", processes: []string{"node_exporter"}, tcpPorts: []uint16{9100, 9253, 7472}},
+	{profile: "docker", tcpPorts: []uint16{2375, 2376, 2377}},
+}
+
+func chooseProfiles(h *host.Snapshot, listeners []survey.Listener) []Item {
+	chosen := []Item{}
+	included := map[string]bool{}
+	for _, s := range knownSigns {
+		reason := s.evidence(h, listeners)
+		if reason == "" || included[s.profile] {
+			continue
+		}
+		chosen = append(chosen, Item{s.profile, reason})
+		for _, rule := range rulesOf(s.profile) {
+			included[rule.Profile] = true
+		}
+	}
+	return chosen
+}
+
+func (s signs) evidence(h *host.Snapshot, listeners []survey.Listener) string {
+	for _, l := range listeners {
+		if startsWithAny(l.Process.Name, s.processes) {
+			return "process " + quote(l.Process.Name) + " listens on " + l.Ports.String()
+		}
+	}
+	for _, l := range listeners {
+		if l.Ports.Protocol == policy.TCP && l.Ports.First == l.Ports.Last && slices.Contains(s.tcpPorts, l.Ports.First) {
+			return l.Ports.String() + " is listening"
+		}
+	}
+	for _, link := range h.Interfaces {
+		if startsWithAny(link.Name, s.links) {
+			return "there is an interface " + quote(link.Name)
+		}
+	}
+	return ""
+}
+
+func startsWithAny(name string, starts []string) bool {
+	return slices.ContainsFunc(starts, func(start string) bool { return strings.HasPrefix(name, start) })
+}
+
+func rulesOf(profile string) []policy.Rule {
+	for _, p := range policy.Profiles() {
+		if p.Name == profile {
+			return p.Rules
+		}
+	}
+	return nil
+}

@@ -1,0 +1,115 @@
+package suggest
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"go4.org/netipx"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+)
+
+// Entry is an address, CIDR or range as a policy spells it.
+type Entry struct {
+	Text string `json:"text"`
+	// Wider is set if it holds addresses that were not seen.
+	Wider bool `json:"wider"`
+	// Note says what to weigh before adding it.
+	Note string `json:"note"`
+}
+
+// propose prefers a rule's own allow list, which opens nothing else. A profile's rule can only be reached through a zone.
+func (r *Rule) propose(rs *policy.Ruleset, subnets bool) {
+	r.AlsoOpens = []string{}
+	if r.rule.Profile != "" {
+		r.Zone = zoneFor(rs, r.rule)
+	}
+	for i := range rs.Rules {
+		if other := &rs.Rules[i]; r.Zone != "" && other != r.rule && other.Guards() && allows(rs, other, r.Zone) {
+			r.AlsoOpens = append(r.AlsoOpens, other.Name)
+		}
+	}
+	r.Entries = entriesFor(r.Sources, subnets, viaOf(rs, r.Zone))
+}
+
+// zoneFor picks a zone that already has members if it can: defining `nodes` would take away its default, the cluster.
+func zoneFor(rs *policy.Ruleset, rule *policy.Rule) string {
+	switch {
+	case slices.Contains(rule.Allow, policy.ZoneCluster):
+		return policy.ZoneCluster
+	case len(rule.Sources) > 0:
+		return rs.Sources[rule.Sources[0]].Zone
+	case len(rule.Allow) > 0:
+		return rule.Allow[0]
+	}
+	return ""
+}
+
+func allows(rs *policy.Ruleset, rule *policy.Rule, zone string) bool {
+	// A profile names only well-known zones, and the cluster includes them all.
+	return slices.Contains(rule.Allow, zone) || slices.Contains(rule.Allow, policy.ZoneCluster) ||
+		slices.ContainsFunc(rule.Sources, func(i int) bool { return rs.Sources[i].Zone == zone })
+}
+
+// viaOf returns a Source that counts on the same interfaces as the zone.
+func viaOf(rs *policy.Ruleset, zone string) *policy.Source {
+	for i := range rs.Sources {
+		if zone != "" && rs.Sources[i].Zone == zone {
+			return &rs.Sources[i]
+		}
+	}
+	return &policy.Source{}
+}
+
+func entriesFor(sources []Source, subnets bool, zone *policy.Source) []Entry {
+	// A policy reads an IPv4-mapped address as IPv4, so such an entry would admit someone else.
+	sources = slices.DeleteFunc(slices.Clone(sources), func(s Source) bool { return s.Address.Is4In6() })
+	slices.SortFunc(sources, func(a, b Source) int { return a.Address.Compare(b.Address) })
+	var proposed addrset.Builder
+	for _, source := range sources {
+		bits := source.Address.BitLen()
+		if subnets {
+			bits = map[int]int{32: 24, 128: 64}[bits]
+		}
+		proposed.AddPrefix(netip.PrefixFrom(source.Address, bits).Masked())
+	}
+	entries := []Entry{}
+	for first, last := range proposed.Set().Ranges() {
+		count := 0
+		for count < len(sources) && !last.Less(sources[count].Address) {
+			count++
+		}
+		entries = append(entries, entryOf(netipx.IPRangeFrom(first, last), sources[:count], zone))
+		sources = sources[count:]
+	}
+	return entries
+}
+
+// entryOf describes a range, given the sources in it in ascending order.
+func entryOf(span netipx.IPRange, sources []Source, zone *policy.Source) Entry {
+	entry := Entry{Text: span.String()}
+	if prefix, ok := span.Prefix(); ok && prefix.IsSingleIP() {
+		entry.Text = prefix.Addr().String()
+	} else if ok {
+		entry.Text = prefix.String()
+	}
+	end := span.From()
+	for range len(sources) - 1 {
+		end = end.Next()
+	}
+	var notes []string
+	if entry.Wider = end != span.To(); entry.Wider {
+		notes = append(notes, fmt.Sprintf("wider than what was seen: %d of its addresses", len(sources)))
+	}
+	if slices.ContainsFunc(sources, func(s Source) bool { return s.Public }) {
+		notes = append(notes, "public: add it only if you know whose it is")
+	}
+	if i := slices.IndexFunc(sources, func(s Source) bool { return !zone.CountsOn(s.Interface) }); i >= 0 {
+		notes = append(notes, fmt.Sprintf("also needs %+q in the zone's via", sources[i].Interface))
+	}
+	entry.Note = strings.Join(notes, "; ")
+	return entry
+}
