@@ -1,0 +1,173 @@
+package nft
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+)
+
+const fastPathChain = "audited_by_fast_path"
+
+// addRules adds each rule's counters, and a chain for each that guards anything.
+func (l *layout) addRules(in inputs) {
+	rs := in.ruleset
+	admit := make([][]rule, len(rs.Sources))
+	admitting := func(sources []int) (rules []rule) {
+		for _, i := range sources {
+			if admit[i] == nil {
+				admit[i] = l.addSource(rs.Sources[i])
+			}
+			rules = append(rules, admit[i]...)
+		}
+		return rules
+	}
+	if len(in.fastPathAudits) > 0 {
+		counted := l.chain(fastPathChain)
+		for _, match := range in.fastPathAudits {
+			counted.add("", match, accept())
+		}
+	}
+	var enforced [][]int
+	for _, r := range rs.Rules {
+		l.counters = append(l.counters, ruleItem(droppedCounter, r.Name), ruleItem(auditedCounter, r.Name))
+		for _, f := range families {
+			first, last := sightingSets(r.Name, f)
+			l.spare[first.name], l.spare[last.name] = true, true
+		}
+		switch {
+		case r.Enforces():
+			l.addEnforcing(r.Name, admitting(r.Sources))
+			enforced = append(enforced, r.Sources)
+		case r.Guards():
+			l.addAuditing(r.Name, admitting(r.Sources))
+		}
+	}
+	l.counters = append(l.counters, ruleItem(droppedCounter, policy.HiddenPorts))
+	if len(enforced) > 0 {
+		shared, others := reachingAll(rs.Sources, enforced)
+		rules := admitting(shared)
+		for _, source := range others {
+			rules = append(rules, l.addSource(source)...)
+		}
+		l.addEnforcing(policy.HiddenPorts, rules)
+	}
+}
+
+func (l *layout) addRuleChain(name string, admit []rule) *chain {
+	c := l.chain(ruleItem(ruleChain, name))
+	c.rules = admit
+	c.add("", jump(exemptChain))
+	return c
+}
+
+func (l *layout) addEnforcing(name string, admit []rule) {
+	c := l.addRuleChain(name, admit)
+	c.add("", report(policy.Drop, policy.IDOf(name)))
+	c.add(name, count(ruleItem(droppedCounter, name)), drop())
+}
+
+// addAuditing gives each record a rule of its own, since a full set or a spent limit ends a rule.
+func (l *layout) addAuditing(name string, admit []rule) {
+	c := l.addRuleChain(name, admit)
+	if l.named[fastPathChain] {
+		c.add("", jump(fastPathChain))
+	}
+	for _, f := range families {
+		first, last := sightingSets(name, f)
+		c.add("", sight(f, l.use(first), l.use(last)))
+	}
+	c.add("", report(policy.Audited, policy.IDOf(name)))
+	c.add(name, count(ruleItem(auditedCounter, name)), accept())
+}
+
+// addSource adds a source's sets, and returns the rules that accept its members.
+func (l *layout) addSource(source policy.Source) []rule {
+	var admit chain
+	for _, f := range families {
+		if spans := source.Members.Spans(f.Family); len(spans) > 0 {
+			members := l.addMembers(source.Name, f, spans)
+			for _, via := range arrivesVia(source.Via) {
+				admit.add(source.Name, via, members)
+			}
+		}
+	}
+	return admit.rules
+}
+
+// addMembers returns the code that accepts a packet from one of the spans.
+func (l *layout) addMembers(name string, f family, spans []addrset.Span) code {
+	label := "from" + f.suffix + "_" + identifier(name)
+	source := f.source()
+	var branches []branch
+	for _, piece := range pieces(spans) {
+		branches = append(branches, branch{
+			first:  f.key.append(nil, piece[0].First),
+			last:   f.key.append(nil, piece[len(piece)-1].Last),
+			action: join(source, in(l.use(intervalSet(label, f.key, piece))), accept()),
+		})
+	}
+	if len(branches) == 1 {
+		return branches[0].action
+	}
+	unique := sha256.Sum256([]byte(name))
+	search := fmt.Sprintf("%s_%x", label, unique[:8])
+	l.addSearch(search, source, addressFanOut, branches)
+	return join(f.matches(), jump(search))
+}
+
+// reachingAll finds who is admitted by every one of the rules, each given as its indexes in sources.
+// That is the sources that all rules share, and others that it makes from where the rest overlap.
+func reachingAll(sources []policy.Source, rules [][]int) (shared []int, others []policy.Source) {
+	for _, i := range rules[0] {
+		if !slices.ContainsFunc(rules, func(r []int) bool { return !slices.Contains(r, i) }) {
+			shared = append(shared, i)
+		}
+	}
+	// Patterns are nested or disjoint, so the narrowest that fits an interface decides what counts on it.
+	patterns := []string{"*"}
+	for _, source := range sources {
+		patterns = append(patterns, source.Via...)
+	}
+	slices.Sort(patterns)
+	for _, pattern := range slices.Compact(patterns) {
+		unions := make([][]addrset.Set, len(rules))
+		for r, allowed := range rules {
+			for _, i := range allowed {
+				if !slices.Contains(shared, i) && sources[i].CountsOn(pattern) {
+					unions[r] = append(unions[r], sources[i].Members)
+				}
+			}
+		}
+		if members := overlap(unions); !members.IsEmpty() {
+			others = append(others, policy.Source{Name: "all rules, via " + pattern, Members: members, Via: []string{pattern}})
+		}
+	}
+	return shared, others
+}
+
+// overlap returns what is in every union. It starts with the smallest, so that a large zone is not copied.
+func overlap(unions [][]addrset.Set) addrset.Set {
+	size := func(union []addrset.Set) (spans int) {
+		for _, members := range union {
+			spans += members.Len()
+		}
+		return spans
+	}
+	slices.SortStableFunc(unions, func(a, b []addrset.Set) int { return cmp.Compare(size(a), size(b)) })
+	var common addrset.Set
+	for _, members := range unions[0] {
+		common = common.Union(members)
+	}
+	for _, union := range unions[1:] {
+		outside := common
+		for _, members := range union {
+			outside = outside.Without(members)
+		}
+		common = common.Without(outside)
+	}
+	return common
+}

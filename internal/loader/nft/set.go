@@ -1,0 +1,185 @@
+package nft
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"iter"
+	"slices"
+
+	"github.com/google/nftables/userdata"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/addrset"
+)
+
+// keyType is one of nft's data types. The kernel only stores its number, for nft to list the keys by.
+type keyType struct {
+	number, size uint32
+	hostOrder    bool
+}
+
+var (
+	ipv4Key      = keyType{number: 7, size: 4}
+	ipv6Key      = keyType{number: 8, size: 16}
+	protocolKey  = keyType{number: 12, size: 1}
+	portsKey     = keyType{number: 13, size: 2}
+	routeTypeKey = keyType{number: 38, size: 4, hostOrder: true}
+)
+
+// then returns the type of a concatenation, in which each part fills whole registers.
+func (k keyType) then(next keyType) keyType {
+	const bitsPerType = 6
+	return keyType{number: k.number<<bitsPerType | next.number, size: k.size + uint32(aligned(int(next.size)))}
+}
+
+// append adds the key that stands for n.
+func (k keyType) append(to []byte, n addrset.Addr) []byte {
+	var whole [16]byte
+	binary.BigEndian.PutUint64(whole[:8], n.Hi)
+	binary.BigEndian.PutUint64(whole[8:], n.Lo)
+	return append(to, whole[len(whole)-int(k.size):]...)
+}
+
+// set is a named set. All but the sets of sightings are constant and named after their contents:
+// the kernel refuses edits while a rule uses them, and a change is a switch to another set.
+type set struct {
+	name  string
+	key   keyType
+	flags uint32
+	// extra holds the attributes that only some sets have.
+	extra attrs
+	// elements yields the keys in ascending order, each with whether it ends an interval.
+	// A key is valid until the next. It is nil for a set that packets fill.
+	elements iter.Seq2[[]byte, bool]
+}
+
+func intervalSet(label string, key keyType, spans []addrset.Span) *set {
+	elements := func(yield func([]byte, bool) bool) {
+		buf := make([]byte, 0, key.size)
+		for _, span := range spans {
+			if !yield(key.append(buf, span.First), false) {
+				return
+			}
+			// An interval that reaches the top has no end.
+			if end := key.append(buf, span.Last.Next()); len(withoutZeros(end)) > 0 && !yield(end, true) {
+				return
+			}
+		}
+	}
+	return constantSet(label, key, unix.NFT_SET_INTERVAL, elements)
+}
+
+func plainSet(label string, key keyType, keys [][]byte) *set {
+	slices.SortFunc(keys, bytes.Compare)
+	keys = slices.CompactFunc(keys, bytes.Equal)
+	s := constantSet(label, key, 0, func(yield func([]byte, bool) bool) {
+		for _, k := range keys {
+			if !yield(k, false) {
+				return
+			}
+		}
+	})
+	s.extra = sized(len(keys)) // A known size gets the faster, fixed hash table.
+	return s
+}
+
+func sized(elements int) attrs {
+	return attrs{}.nest(unix.NFTA_SET_DESC, attrs{}.uint32(unix.NFTA_SET_DESC_SIZE, uint32(elements)))
+}
+
+func constantSet(label string, key keyType, flags uint32, elements iter.Seq2[[]byte, bool]) *set {
+	var contents []byte
+	for k := range elements {
+		contents = append(contents, k...)
+	}
+	digest := sha256.Sum256(contents)
+	return &set{name: fmt.Sprintf("%s_%x", label, digest[:10]), key: key, flags: flags | unix.NFT_SET_CONSTANT, elements: elements}
+}
+
+// declaredAs reports whether the kernel's set of this name is of the right kind.
+func (s *set) declaredAs(found attrs) bool {
+	const hasExpressions = 0x80 // NFT_SET_EXPR, a hint that nft adds when it loads a listing
+	return uint32(found.number(unix.NFTA_SET_FLAGS))&^hasExpressions == s.flags &&
+		uint32(found.number(unix.NFTA_SET_KEY_LEN)) == s.key.size &&
+		(s.elements != nil || found.has(s.extra))
+}
+
+func (s *set) create(b *batch) {
+	body := append(inTable().text(unix.NFTA_SET_NAME, s.name).
+		uint32(unix.NFTA_SET_ID, uint32(len(b.messages))).uint32(unix.NFTA_SET_FLAGS, s.flags).
+		uint32(unix.NFTA_SET_KEY_TYPE, s.key.number).uint32(unix.NFTA_SET_KEY_LEN, s.key.size), s.extra...)
+	if s.key.hostOrder {
+		const hostEndian = 1
+		body = body.bytes(unix.NFTA_SET_USERDATA, userdata.Append(nil, userdata.NFTNL_UDATA_SET_KEYBYTEORDER, hostOrder(hostEndian)))
+	}
+	b.add("add set "+s.name, unix.NFT_MSG_NEWSET, netlink.Create|netlink.Excl, body)
+	if s.elements == nil {
+		return
+	}
+	// The list is one attribute, whose 16-bit length would wrap with no error and leave the set open-ended.
+	const longestList = 60_000
+	var list, value, element attrs
+	send := func() {
+		b.add("fill set "+s.name, unix.NFT_MSG_NEWSETELEM, netlink.Create, elementsOf(s.name).nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
+		list = list[:0]
+	}
+	for key, ends := range s.elements {
+		// Both ends of an interval go in one message, as nft sends them.
+		if !ends && len(list) > longestList {
+			send()
+		}
+		value = value[:0].bytes(unix.NFTA_DATA_VALUE, key)
+		element = element[:0].nest(unix.NFTA_SET_ELEM_KEY, value)
+		if ends {
+			element = element.uint32(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
+		}
+		list = list.nest(unix.NFTA_LIST_ELEM, element)
+	}
+	if len(list) > 0 {
+		send()
+	}
+}
+
+func elementsOf(set string) attrs { return inTable().text(unix.NFTA_SET_ELEM_LIST_SET, set) }
+
+func (c *conn) elements(set string) ([]attrs, error) {
+	lists, err := c.list(unix.NFT_MSG_GETSETELEM, elementsOf(set))
+	var elements []attrs
+	for _, list := range lists {
+		for _, element := range list.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
+			elements = append(elements, element)
+		}
+	}
+	return elements, err
+}
+
+func keyOf(element attrs) []byte {
+	return element.get(unix.NFTA_SET_ELEM_KEY).get(unix.NFTA_DATA_VALUE)
+}
+
+// holdsExactly reports whether the elements that the kernel lists, in any order, are the set's.
+func (s *set) holdsExactly(listed []attrs) bool {
+	type element struct {
+		key  []byte
+		ends bool
+	}
+	found := make([]element, 0, len(listed))
+	for _, raw := range slices.Backward(listed) { // Intervals come in descending order.
+		e := element{keyOf(raw), raw.number(unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END != 0}
+		// nft starts a set with an end at zero, which changes nothing.
+		if !e.ends || len(withoutZeros(e.key)) > 0 {
+			found = append(found, e)
+		}
+	}
+	slices.SortFunc(found, func(a, b element) int { return bytes.Compare(a.key, b.key) })
+	for key, ends := range s.elements {
+		if len(found) == 0 || found[0].ends != ends || !bytes.Equal(found[0].key, key) {
+			return false
+		}
+		found = found[1:]
+	}
+	return len(found) == 0
+}

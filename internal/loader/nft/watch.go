@@ -1,0 +1,94 @@
+package nft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// listenBuffer lets a listener fall behind by some thousand messages.
+const listenBuffer = 4 << 20
+
+// Watch wakes when the table may have been changed by somebody else, until ctx ends; then it closes
+// the channel. Changes to other tables do not wake it, unless they come faster than it can read.
+func (t *Table) Watch(ctx context.Context) (<-chan struct{}, error) {
+	c, err := dial()
+	if err != nil {
+		return nil, err
+	}
+	if err := t.watchers.add(c); err != nil {
+		c.close()
+		return nil, fmt.Errorf("watch nftables: %w", err)
+	}
+	changes := make(chan struct{}, 1)
+	go func() {
+		defer close(changes)
+		defer t.watchers.delete(c)
+		c.listen(ctx, func(messages []netlink.Message, overflowed bool) {
+			if overflowed || slices.ContainsFunc(messages, aboutOurTable) {
+				select {
+				case changes <- struct{}{}:
+				default:
+				}
+			}
+		})
+	}()
+	return changes, nil
+}
+
+// listen hands over what arrives until ctx ends, and then closes the socket.
+func (c *conn) listen(ctx context.Context, handle func(messages []netlink.Message, overflowed bool)) {
+	defer c.close()
+	defer context.AfterFunc(ctx, c.close)()
+	_ = c.SetReadBuffer(listenBuffer) // A smaller one only overflows sooner.
+	for {
+		messages, err := c.Receive()
+		if err != nil && !errors.Is(err, unix.ENOBUFS) {
+			return
+		}
+		handle(messages, err != nil)
+	}
+}
+
+// watchers holds the sockets that follow nf_tables' notifications.
+type watchers struct {
+	mu    sync.Mutex
+	conns []*conn
+}
+
+func (w *watchers) add(c *conn) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if err := c.JoinGroup(unix.NFNLGRP_NFTABLES); err != nil {
+		return err
+	}
+	w.conns = append(w.conns, c)
+	return nil
+}
+
+func (w *watchers) delete(c *conn) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.conns = slices.DeleteFunc(w.conns, func(other *conn) bool { return other == c })
+}
+
+// pause stops listening, because while anybody listens the kernel builds a message for every element
+// that is loaded. The caller reads the table back after resume, so nothing is missed.
+func (w *watchers) pause() (resume func()) {
+	w.mu.Lock()
+	// Leaving and joining fail only on a socket whose watch has just ended.
+	for _, c := range w.conns {
+		_ = c.LeaveGroup(unix.NFNLGRP_NFTABLES)
+	}
+	return func() {
+		defer w.mu.Unlock()
+		for _, c := range w.conns {
+			_ = c.JoinGroup(unix.NFNLGRP_NFTABLES)
+		}
+	}
+}

@@ -1,0 +1,150 @@
+package nft
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+)
+
+// scattered returns about that many single addresses of each family, and the sample's members.
+func scattered(size int) addrset.Set {
+	random := rand.New(rand.NewPCG(1, 2))
+	var b addrset.Builder
+	for range size {
+		b.AddAddr(addrset.Addr{Lo: 32<<24 + random.Uint64N(64<<24)}.IP(addrset.IPv4))
+		b.AddAddr(addrset.Addr{Hi: 0x2a00<<48 + random.Uint64N(1<<48), Lo: random.Uint64()}.IP(addrset.IPv6))
+	}
+	return b.Set().Union(members("10.0.0.0/24", "fd00::/64"))
+}
+
+func TestLargeZoneLoadsWhole(t *testing.T) {
+	n, zone := newNode(t), scattered(scaled(30_000))
+	n.apply(sampleWith(zone))
+	for first, last := range zone.Ranges() {
+		n.send(udp(first.String(), guardedPort), udp(last.String(), guardedPort))
+	}
+	if got := n.count("private").Dropped; got != 0 {
+		t.Errorf("%d members were dropped", got)
+	}
+	var outsiders uint64
+	for first, last := range zone.Ranges() {
+		n.send(udp(first.Prev().String(), guardedPort), udp(last.Next().String(), guardedPort))
+		outsiders += 2
+	}
+	if got := n.count("private").Dropped; got != outsiders {
+		t.Errorf("%d of %d neighbours were dropped", got, outsiders)
+	}
+	if got := n.inspect(New(), sampleWith(zone)); len(got.Drift) > 0 {
+		t.Errorf("drift: %q", got.Drift)
+	}
+}
+
+func TestOneMemberRewritesOnePiece(t *testing.T) {
+	n, zone := newNode(t), scattered(scaled(30_000))
+	n.apply(sampleWith(zone))
+	before := n.survey().sets
+	n.expect(policy.Drop, udp("40.0.0.1", guardedPort))
+
+	n.table = New()
+	n.apply(sampleWith(zone.Union(members("40.0.0.1/32"))))
+	n.expect(policy.Pass, udp("40.0.0.1", guardedPort))
+	written := 0
+	for name, set := range n.survey().sets {
+		if set.number(setHandleAttr) != before[name].number(setHandleAttr) {
+			written++
+		}
+	}
+	if written != 1 {
+		t.Errorf("%d of %d sets were written", written, len(before))
+	}
+}
+
+func TestOtherTablesCauseNoReadingOfElements(t *testing.T) {
+	n, want := newNode(t), sample()
+	n.apply(want)
+	n.inspect(n.table, want)
+	for _, s := range n.table.wanted.sets {
+		if s.elements != nil {
+			s.elements = func(func([]byte, bool) bool) { t.Errorf("set %s was read or written", s.name) }
+		}
+	}
+	n.nft("add table inet other; add chain inet other c; add rule inet other c ip saddr { 192.0.2.1, 192.0.2.7 } drop")
+	if n.apply(want) {
+		t.Error("another table's change caused a reload")
+	}
+}
+
+// meanwhile calls step over and over until the returned function is called.
+func meanwhile(t *testing.T, step func() error) (stop func()) {
+	var done atomic.Bool
+	var running sync.WaitGroup
+	running.Go(func() {
+		for !done.Load() {
+			if err := step(); err != nil {
+				t.Error(err)
+				return
+			}
+		}
+	})
+	stop = func() {
+		done.Store(true)
+		running.Wait()
+	}
+	t.Cleanup(stop)
+	return stop
+}
+
+func TestChangesSucceedBesideABusyTool(t *testing.T) {
+	n, zone := newNode(t), scattered(scaled(10_000))
+	meanwhile(t, func() error {
+		time.Sleep(time.Millisecond)
+		return n.Do(func() error {
+			return withConn(func(c *conn) error {
+				var b batch
+				b.add("add", unix.NFT_MSG_NEWTABLE, 0, attrs{}.text(tableAttr, "busy"))
+				return c.commit(&b)
+			})
+		})
+	})
+	for i := range byte(5) {
+		zone = zone.Union(addrset.Of(netip.PrefixFrom(netip.AddrFrom4([4]byte{40, i, 0, 0}), 24)))
+		if !n.apply(sampleWith(zone)) || n.apply(sampleWith(zone)) {
+			t.Error("one change did not take one Apply")
+		}
+	}
+}
+
+func TestReloadsNeitherLeakNorLose(t *testing.T) {
+	n := newNode(t)
+	n.apply(sample())
+	var rounds uint64
+	fromMember, fromOutsider := udp(member4, guardedPort), udp(outsider4, guardedPort)
+	stop := meanwhile(t, func() error {
+		rounds++
+		// Twice as many, so that a leak and a loss cannot cancel out.
+		for _, packet := range [][]byte{fromMember, fromMember, fromOutsider} {
+			if _, err := n.tun.Write(packet); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	for i := range scaled(50) {
+		want := sampleWith(scattered(500 + i%2*largestPiece + i))
+		rule := &want.Ruleset.Rules[0]
+		rule.Ports = append(rule.Ports, port(policy.UDP, uint16(20000+i)))
+		n.apply(want)
+	}
+	stop()
+	if got := n.count("private").Dropped; got != rounds || rounds == 0 {
+		t.Errorf("%d drops for %d packets from the outsider", got, rounds)
+	}
+}
