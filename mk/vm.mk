@@ -10,8 +10,30 @@ VM_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'PORTGUARD_VM_CACHE=$(PO
 
 GUESTS ?= 2
 
-.PHONY: test-vm
+.PHONY: vm-images test-vm server-kit test-server test-vagrant
+
+# Each test fetches what it lacks; this does it ahead of time.
+vm-images:
+	@$(VM_TEST) -run '^TestImages$$'
 
 test-vm: ## Run the kernel-facing tests on Linux 6.1, 6.12 and arm64 (KERNEL=, PKG=, RUN=, GUESTS=)
 	@$(VM_TEST) -parallel $(GUESTS) -run '$(if $(PKG)$(RUN),^TestPackages$$,^Test(Packages|Node)$$)' \
 		-kernels '$(KERNEL)' -packages '$(PKG)' -tests '$(RUN)'
+
+# What a server under test is given: two versions of the package, and a listener.
+KIT := dist/kit
+
+server-kit:
+	for version in 1.0.0 1.0.1; do \
+		$(MAKE) --no-print-directory packages ARCHES=amd64 FORMATS=deb DIST=$(KIT) VERSION=$$version || exit; \
+	done
+	GOARCH=amd64 $(GO) build -o $(KIT)/helper ./test/vm/helper
+
+test-server: server-kit ## Install, reboot, upgrade and remove the .deb under systemd, probing all along (KERNEL=)
+	@$(VM_TEST) -run '^TestServer$$' -kernels '$(or $(KERNEL),6.12)' -kit '$(abspath $(KIT))'
+
+test-vagrant: server-kit ## Make the checks of test-server on two Vagrant machines, and destroy them if they pass
+	GOARCH=amd64 $(GO) test -c -tags vm -o $(KIT)/checks ./test/vm
+	[ -e $(KIT)/key ] || ssh-keygen -q -t ed25519 -N '' -C portguard-test -f $(KIT)/key
+	vagrant up --no-parallel --provision
+	vagrant destroy --force

@@ -42,6 +42,15 @@ func selectedKernels(t *testing.T) []machine.Kernel {
 	return selected
 }
 
+// TestImages checks that the kernels and the root disk can be built, which fills the cache.
+func TestImages(t *testing.T) {
+	paths := []string{machine.RootImage(t)}
+	for _, k := range machine.Kernels {
+		paths = append(paths, filepath.Join(k.Fetch(t), "vmlinuz"))
+	}
+	t.Log(machine.Tool(t, "", "du", append([]string{"-h"}, paths...)...))
+}
+
 // goBuild runs a go command that builds static binaries for the kernel's architecture.
 func goBuild(t *testing.T, k machine.Kernel, verb string, args ...string) {
 	t.Helper()
