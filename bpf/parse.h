@@ -1,0 +1,174 @@
+// The parser: from the end of the link header to the ports.
+#pragma once
+
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#include "packet.h"
+
+// No fewer than recent kernels deliver. Older ones have no limit, so going past these hides ports.
+#define MAX_VLAN_TAGS 8
+#define MAX_EXTENSION_HEADERS 12
+
+#define VLAN_ID_MASK 0x0fff
+#define IPV4_MORE_FRAGMENTS 0x2000
+#define IPV4_OFFSET_MASK 0x1fff
+#define IPV6_OFFSET_MASK 0xfff8
+#define TCP_SYN 0x02
+#define TCP_ACK 0x10
+
+enum parsed {
+	PARSED_NOT_GUARDED, // not IP, or a later fragment
+	PARSED_VISIBLE,
+	PARSED_HIDDEN, // may carry any port
+};
+
+// Where the parser stands, and where the IP header says that the packet ends.
+struct cursor {
+	__u32 offset;
+	__u32 end;
+};
+
+struct vlan_tag {
+	__be16 control;
+	__be16 ethertype;
+};
+
+// How every IPv6 extension header starts; the offset means something in a fragment header only.
+struct extension_header {
+	__u8 next;
+	__u8 length;
+	__be16 fragment_offset;
+};
+
+static __always_inline bool has_ports(__u8 protocol)
+{
+	return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;
+}
+
+static __always_inline bool is_vlan(__be16 ethertype)
+{
+	return ethertype == bpf_htons(ETH_P_8021Q) || ethertype == bpf_htons(ETH_P_8021AD);
+}
+
+static __always_inline bool is_extension_header(__u8 next)
+{
+	return next == IPPROTO_HOPOPTS || next == IPPROTO_ROUTING || next == IPPROTO_FRAGMENT ||
+	       next == IPPROTO_DSTOPTS;
+}
+
+static __always_inline enum parsed parse_ipv4(void *ctx, enum hook hook, struct cursor *at,
+					      struct packet *packet)
+{
+	struct iphdr ip = {};
+	if (!load(ctx, hook, at->offset, &ip, sizeof(ip)))
+		return PARSED_HIDDEN;
+	if (ip.frag_off & bpf_htons(IPV4_OFFSET_MASK))
+		return PARSED_NOT_GUARDED;
+
+	packet->ip_version = 4;
+	packet->source.words[0] = ip.saddr;
+	packet->destination.words[0] = ip.daddr;
+	packet->protocol = ip.protocol;
+	packet->fragment = ip.frag_off & bpf_htons(IPV4_MORE_FRAGMENTS);
+	at->end = at->offset + bpf_ntohs(ip.tot_len);
+	at->offset += ip.ihl * 4;
+	return PARSED_VISIBLE;
+}
+
+static __always_inline enum parsed parse_ipv6(void *ctx, enum hook hook, struct cursor *at,
+					      struct packet *packet)
+{
+	struct ipv6hdr ip = {};
+	if (!load(ctx, hook, at->offset, &ip, sizeof(ip)))
+		return PARSED_HIDDEN;
+
+	packet->ip_version = 6;
+	__builtin_memcpy(&packet->source, &ip.saddr, sizeof(ip.saddr));
+	__builtin_memcpy(&packet->destination, &ip.daddr, sizeof(ip.daddr));
+	at->offset += sizeof(ip);
+	at->end = at->offset + bpf_ntohs(ip.payload_len);
+
+	__u8 next = ip.nexthdr;
+#pragma nounroll
+	for (int followed = 0; is_extension_header(next); followed++) {
+		struct extension_header header = {};
+		if (followed == MAX_EXTENSION_HEADERS ||
+		    !load(ctx, hook, at->offset, &header, sizeof(header)))
+			return PARSED_HIDDEN;
+		if (packet->fragment && at->offset + sizeof(header) > at->end)
+			return PARSED_HIDDEN;
+		if (next == IPPROTO_FRAGMENT) {
+			if (header.fragment_offset & bpf_htons(IPV6_OFFSET_MASK))
+				return packet->fragment ? PARSED_HIDDEN : PARSED_NOT_GUARDED;
+			packet->fragment = true;
+			header.length = 0;
+		}
+		at->offset += (header.length + 1) * 8;
+		next = header.next;
+	}
+	packet->protocol = next;
+	return PARSED_VISIBLE;
+}
+
+static __always_inline enum parsed parse_ports(void *ctx, enum hook hook, const struct cursor *at,
+					       struct packet *packet)
+{
+	__be16 ports[2] = {};
+	// Padding past a fragment's end could pose as ports. An unfragmented packet's length is
+	// not checked: BIG TCP leaves it zero, and the kernel drops one that is cut short.
+	if (packet->fragment && at->offset + sizeof(ports) > at->end)
+		return PARSED_HIDDEN;
+	if (!load(ctx, hook, at->offset, ports, sizeof(ports)))
+		return PARSED_HIDDEN;
+	packet->source_port = ports[0];
+	packet->destination_port = ports[1];
+	return PARSED_VISIBLE;
+}
+
+// Fills in `packet` up to the ports, and leaves `at` on the transport header.
+static __always_inline enum parsed parse(void *ctx, enum hook hook, __be16 ethertype,
+					 struct cursor *at, struct packet *packet)
+{
+#pragma nounroll
+	for (int followed = 0; is_vlan(ethertype); followed++) {
+		struct vlan_tag tag = {};
+		if (followed == MAX_VLAN_TAGS || !load(ctx, hook, at->offset, &tag, sizeof(tag)))
+			return PARSED_HIDDEN;
+		packet->for_upper |= (tag.control & bpf_htons(VLAN_ID_MASK)) != 0;
+		ethertype = tag.ethertype;
+		at->offset += sizeof(tag);
+	}
+
+	enum parsed parsed = PARSED_NOT_GUARDED;
+	if (ethertype == bpf_htons(ETH_P_IP))
+		parsed = parse_ipv4(ctx, hook, at, packet);
+	else if (ethertype == bpf_htons(ETH_P_IPV6))
+		parsed = parse_ipv6(ctx, hook, at, packet);
+	if (parsed != PARSED_VISIBLE || !has_ports(packet->protocol))
+		return parsed;
+	return parse_ports(ctx, hook, at, packet);
+}
+
+// Finds out whether the packet opens a connection. Few packets get far enough to need this.
+static __always_inline void parse_opening(void *ctx, enum hook hook, const struct cursor *at,
+					  struct packet *packet)
+{
+	// Reassembly may replace what a fragment shows after its first eight bytes.
+	if (packet->protocol == IPPROTO_TCP && !packet->fragment) {
+		const __u32 flags_offset = 13;
+		__u8 flags = 0;
+		if (!load(ctx, hook, at->offset + flags_offset, &flags, sizeof(flags)))
+			return;
+		packet->opens = (flags & (TCP_SYN | TCP_ACK)) == TCP_SYN;
+		packet->cannot_open = !packet->opens;
+	} else if (packet->protocol == IPPROTO_SCTP) {
+		// Only an INIT has a verification tag of zero.
+		const __u32 tag_offset = 4;
+		__be32 tag = 0;
+		packet->opens = load(ctx, hook, at->offset + tag_offset, &tag, sizeof(tag)) && !tag;
+	}
+}

@@ -1,0 +1,151 @@
+// Counters, events and audited sources. These maps outlast the policy and the program.
+#pragma once
+
+#include "packet.h"
+
+#define EVENT_SLOTS 4096
+#define EVENTS_PER_WINDOW 100 // on each CPU
+#define WINDOW_SHIFT 30	      // 2^30 ns is about a second
+
+struct count {
+	__u64 dropped;
+	__u64 audited;
+};
+
+// By rule ID. The loader makes the entries; there is room for an old and a new policy.
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1024);
+	__type(key, __u64);
+	__type(value, struct count);
+} counts SEC(".maps");
+
+struct event {
+	__u64 sequence; // from one; written last
+	__u64 boot_ns;
+	__u64 rule;
+	struct address source;
+	struct address destination;
+	__u32 ifindex;
+	__u16 source_port;
+	__u16 destination_port;
+	__u8 ip_version;
+	__u8 protocol;
+	bool audited;
+	bool from_xdp;
+};
+
+// A ring that is overwritten, not consumed: a BPF ring buffer could have only one reader.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, EVENT_SLOTS);
+	__type(key, __u32);
+	__type(value, struct event);
+} events SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u64);
+} last_event SEC(".maps");
+
+struct event_budget {
+	__u64 window;
+	__u64 spent;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct event_budget);
+} event_budgets SEC(".maps");
+
+struct sighting_key {
+	__u64 rule;
+	struct address source;
+	__u64 ip_version;
+};
+
+struct sighting {
+	__u64 packets;
+	__u64 first_boot_ns;
+	__u64 last_boot_ns;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 16384);
+	__type(key, struct sighting_key);
+	__type(value, struct sighting);
+} sightings SEC(".maps");
+
+static __always_inline bool take_from_event_budget(void)
+{
+	__u32 zero = 0;
+	struct event_budget *budget = bpf_map_lookup_elem(&event_budgets, &zero);
+	if (!budget)
+		return false;
+	__u64 window = bpf_ktime_get_coarse_ns() >> WINDOW_SHIFT;
+	if (budget->window != window)
+		*budget = (struct event_budget){.window = window};
+	return budget->spent++ < EVENTS_PER_WINDOW;
+}
+
+static __always_inline void emit_event(enum hook hook, const struct packet *packet, __u64 rule,
+				       bool audited)
+{
+	__u32 slot = 0;
+	__u64 *last = bpf_map_lookup_elem(&last_event, &slot);
+	if (!last)
+		return;
+	__u64 sequence = __sync_fetch_and_add(last, 1) + 1;
+	slot = sequence % EVENT_SLOTS;
+	struct event *event = bpf_map_lookup_elem(&events, &slot);
+	if (!event)
+		return;
+
+	event->sequence = 0;
+	event->boot_ns = bpf_ktime_get_boot_ns();
+	event->rule = rule;
+	event->source = packet->source;
+	event->destination = packet->destination;
+	event->ifindex = packet->ifindex;
+	event->source_port = bpf_ntohs(packet->source_port);
+	event->destination_port = bpf_ntohs(packet->destination_port);
+	event->ip_version = packet->ip_version;
+	event->protocol = packet->protocol;
+	event->audited = audited;
+	event->from_xdp = hook == HOOK_XDP;
+	__sync_lock_test_and_set(&event->sequence, sequence); // orders it after the stores above
+}
+
+static __always_inline void note_sighting(const struct packet *packet, __u64 rule)
+{
+	struct sighting_key key = {rule, packet->source, packet->ip_version};
+	__u64 now = bpf_ktime_get_boot_ns();
+	struct sighting *seen = bpf_map_lookup_elem(&sightings, &key);
+	if (seen) {
+		__sync_fetch_and_add(&seen->packets, 1);
+		seen->last_boot_ns = now;
+		return;
+	}
+	struct sighting first = {1, now, now};
+	bpf_map_update_elem(&sightings, &key, &first, BPF_NOEXIST);
+}
+
+static __always_inline void report(enum hook hook, const struct packet *packet, __u64 rule,
+				   bool audited)
+{
+	struct count *count = bpf_map_lookup_elem(&counts, &rule);
+	if (count && audited)
+		count->audited++;
+	else if (count)
+		count->dropped++;
+	if (audited)
+		note_sighting(packet, rule);
+	if (take_from_event_budget())
+		emit_event(hook, packet, rule, audited);
+}

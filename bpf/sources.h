@@ -1,0 +1,98 @@
+// From an address to the sources that hold it: an index narrows the spans to a few, and a
+// binary search picks one. internal/loader/fastpath/index.go builds what is searched here.
+#pragma once
+
+#include "tables.h"
+
+#define MAX_INDEX_DEPTH 4
+#define MAX_SEARCH_STEPS 23 // more than the largest policy needs with no help from the index
+#define NO_MEMBERSHIP 0
+
+static __always_inline __u32 slot_in(const struct index_node *node, __u64 high, __u64 low)
+{
+	if (high < node->base_high || (high == node->base_high && low < node->base_low))
+		return node->first_slot;
+	high -= node->base_high + (low < node->base_low);
+	low -= node->base_low;
+
+	__u64 slot = node->last_slot;
+	if (node->shift >= 64)
+		slot = high >> (node->shift & 63);
+	else if (high == 0)
+		slot = low >> (node->shift & 63);
+	return node->first_slot + (slot < node->last_slot ? slot : node->last_slot);
+}
+
+// This and the two searches are global functions, which the verifier checks once, not per path.
+// It returns an index_slot as one number, with `first` in the high half.
+__noinline __u64 candidate_spans(__u32 root, __u64 high, __u64 low)
+{
+	__u32 next = root;
+#pragma nounroll
+	for (int depth = 0; depth < MAX_INDEX_DEPTH; depth++) {
+		const struct index_node *node = element_at(&index_nodes, next);
+		if (!node)
+			break;
+		const struct index_slot *slot = element_at(&index_slots, slot_in(node, high, low));
+		if (!slot)
+			break;
+		if (slot->count)
+			return (__u64)slot->first << 32 | slot->count;
+		next = slot->first;
+	}
+	return 0;
+}
+
+__noinline __u32 membership4(__u32 address)
+{
+	__u64 candidates = candidate_spans(0, 0, address);
+	__u32 first = candidates >> 32, count = candidates;
+#pragma nounroll
+	for (int step = 0; step < MAX_SEARCH_STEPS && count > 1; step++) {
+		__u32 half = count / 2;
+		const struct span4 *middle = element_at(&spans4, first + half);
+		if (!middle)
+			return NO_MEMBERSHIP;
+		// Arithmetic in place of a branch that the processor could only guess.
+		__s64 below = ((__s64)address - middle->start) >> 63;
+		first += half & ~below;
+		count -= half;
+	}
+	const struct span4 *span = element_at(&spans4, first);
+	return span && count ? span->membership : NO_MEMBERSHIP;
+}
+
+__noinline __u32 membership6(__u64 high, __u64 low)
+{
+	__u64 candidates = candidate_spans(1, high, low);
+	__u32 first = candidates >> 32, count = candidates;
+#pragma nounroll
+	for (int step = 0; step < MAX_SEARCH_STEPS && count > 1; step++) {
+		__u32 half = count / 2;
+		const struct span6 *middle = element_at(&spans6, first + half);
+		if (!middle)
+			return NO_MEMBERSHIP;
+		if (middle->start_high < high ||
+		    (middle->start_high == high && middle->start_low <= low))
+			first += half;
+		count -= half;
+	}
+	const struct span6 *span = element_at(&spans6, first);
+	return span && count ? span->membership : NO_MEMBERSHIP;
+}
+
+static __always_inline __u64 host_order64(const __be32 words[2])
+{
+	return (__u64)bpf_ntohl(words[0]) << 32 | bpf_ntohl(words[1]);
+}
+
+// Returns an index into `memberships`.
+static __always_inline __u32 membership_of(const struct packet *packet)
+{
+	const __be32 *words = packet->source.words;
+	if (packet->ip_version == 4)
+		return membership4(bpf_ntohl(words[0]));
+	if (packet->ip_version == 6)
+		return membership6(host_order64(words), host_order64(words + 2));
+	return NO_MEMBERSHIP;
+}

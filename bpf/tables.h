@@ -1,0 +1,114 @@
+// The maps that hold one policy and the host it runs on. The loader sizes and fills them.
+#pragma once
+
+#include "packet.h"
+
+#define MAX_RULES 255
+#define SOURCE_MASK_WORDS 6
+
+// Constants to the verifier, which cuts out what they switch off.
+struct settings {
+	__u64 hidden_ports_id;
+	__u32 rule_count;
+	bool uses_via;
+	bool has_conntrack;
+	bool has_fallback;
+	bool enforces;
+};
+
+volatile const struct settings settings;
+
+// One bit for each set of source addresses in the policy.
+struct source_mask {
+	__u64 words[SOURCE_MASK_WORDS];
+};
+
+struct rule {
+	__u64 id;
+	struct source_mask allowed;
+	bool audit;
+};
+
+// The addresses from `start` up to the next span's start belong to the same sources.
+struct span4 {
+	__u32 start;
+	__u32 membership;
+};
+
+struct span6 {
+	__u64 start_high;
+	__u64 start_low;
+	__u32 membership;
+};
+
+// Cuts the addresses from `base` up into slots of 2^shift. The end slots take what lies outside.
+struct index_node {
+	__u64 base_high;
+	__u64 base_low;
+	__u32 first_slot;
+	__u32 last_slot; // counted from first_slot
+	__u32 shift;
+};
+
+// The `count` spans from `first` on; or, if count is zero, the index node `first`.
+struct index_slot {
+	__u32 first;
+	__u32 count;
+};
+
+#define POLICY_ARRAY(name, element)                                                                \
+	struct {                                                                                   \
+		__uint(type, BPF_MAP_TYPE_ARRAY);                                                  \
+		__uint(map_flags, BPF_F_MMAPABLE | BPF_F_RDONLY_PROG);                             \
+		__uint(max_entries, 1);                                                            \
+		__type(key, __u32);                                                                \
+		__type(value, element);                                                            \
+	} name SEC(".maps")
+
+// One byte for each port of TCP, UDP and SCTP, then for each protocol: the rule's index plus one.
+// They are packed eight to an element, because the kernel pads smaller elements.
+POLICY_ARRAY(rule_numbers, __u64);
+POLICY_ARRAY(rules, struct rule);
+POLICY_ARRAY(memberships, struct source_mask);
+POLICY_ARRAY(spans4, struct span4);
+POLICY_ARRAY(spans6, struct span6);
+POLICY_ARRAY(index_nodes, struct index_node); // the IPv4 root, the IPv6 root, then the rest
+POLICY_ARRAY(index_slots, struct index_slot);
+
+// A prefix of the address is local; a match down to the port is a service that IPVS forwards.
+struct destination {
+	__u32 prefix_bits;
+	__u32 ip_version;
+	struct address address;
+	__u16 protocol;
+	__be16 port;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 20);
+	__type(key, struct destination);
+	__type(value, bool); // is local
+} destinations SEC(".maps");
+
+struct interface {
+	struct source_mask counts_here;
+	struct source_mask counts_here_or_above;
+	bool audits; // otherwise the fallback does
+	bool leaves_floods_to_bridge;
+};
+
+// By ifindex. Entry zero stands in for an interface that has none.
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 8192);
+	__type(key, __u32);
+	__type(value, struct interface);
+} interfaces SEC(".maps");
+
+static __always_inline void *element_at(void *array, __u32 index)
+{
+	return bpf_map_lookup_elem(array, &index);
+}

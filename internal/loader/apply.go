@@ -1,0 +1,167 @@
+package loader
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"portguard/internal/host"
+	"portguard/internal/loader/fastpath"
+	"portguard/internal/loader/layer"
+	"portguard/internal/policy"
+)
+
+// Apply makes the kernel match rs on the given host. It loads, follows the host and repairs, and
+// costs little when there is nothing to do. If it fails, the policy that the kernel held is whole.
+func (g *Guard) Apply(rs *policy.Ruleset, h *host.Snapshot) (Result, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	a := &application{Guard: g, want: layer.Want{Ruleset: rs, Host: h}}
+	err := g.do(func() (err error) {
+		if a.before, err = g.read(a.want); err != nil {
+			return err
+		}
+		if rs.Mode == policy.Disabled {
+			a.result.Reloaded = a.before.present()
+			return g.eachLayer(layer.Layer.Remove)
+		}
+		return a.run()
+	})
+	return a.result, err
+}
+
+// application is one call of Apply.
+//
+// A packet passes only if every layer passes it, so the layers may switch at different moments:
+// what both policies drop or allow is treated alike throughout. What matters is that a layer comes
+// before another goes, and that the one step that cannot be undone, the table's, comes last.
+type application struct {
+	*Guard
+	want   layer.Want
+	before readings
+	result Result
+
+	hasTable  bool
+	madeTable bool
+	change    *fastpath.Change
+	noFast    error
+}
+
+func (a *application) run() error {
+	a.want.FastPathAudits = a.before.fast.Audits
+	a.hasTable, a.noTable = a.want.Ruleset.Fallback == policy.Nftables, nil
+	// The program may leave packets to the table, and the table brings conntrack's module in.
+	if a.hasTable && !a.before.table.Present {
+		if err := a.applyTable(); err != nil {
+			return err
+		}
+		a.madeTable = a.hasTable
+	}
+	for _, step := range []func() error{a.switchFastPath, a.checkEnforced, a.switchTable} {
+		if err := step(); err != nil {
+			return errors.Join(err, a.undo())
+		}
+	}
+	a.finish()
+	return nil
+}
+
+func (a *application) step(name string) error {
+	if a.BeforeStep == nil {
+		return nil
+	}
+	return a.BeforeStep(name)
+}
+
+func (a *application) applyTable() error {
+	err := a.step("change the table")
+	if err == nil {
+		_, err = a.table.Apply(a.want)
+	}
+	if errors.Is(err, layer.ErrUnavailable) && !a.before.table.Present {
+		a.hasTable, a.noTable = false, err
+		return nil
+	}
+	return err
+}
+
+func (a *application) switchFastPath() (err error) {
+	a.want.FastPathAudits = nil
+	if a.want.Ruleset.FastPath == policy.NoFastPath {
+		return nil
+	}
+	a.change, err = a.fast.Switch(a.want, a.hasTable, a.step)
+	if errors.Is(err, layer.ErrUnavailable) {
+		a.noFast = err
+		return nil
+	}
+	if err == nil {
+		a.want.FastPathAudits = a.change.Audits
+	}
+	return err
+}
+
+// checkEnforced refuses a change after which ports would be open in silence.
+func (a *application) checkEnforced() error {
+	switch {
+	case a.hasTable:
+		return nil
+	case a.noFast != nil || a.noTable != nil && a.change == nil:
+		return fmt.Errorf("no layer can enforce the policy:\n%w", errors.Join(a.noFast, a.noTable))
+	case a.change == nil:
+		return errors.New("no layer is switched on: set fastPath to tc, or fallback to nftables")
+	case len(a.change.Unguarded) > 0 && a.change.Reloaded:
+		return fmt.Errorf("there is no fallback, and %s; set fallback to nftables, or leave the interface out of `interfaces`",
+			a.change.Unguarded[0])
+	}
+	return nil
+}
+
+func (a *application) switchTable() error {
+	switch {
+	case a.hasTable:
+		return a.applyTable()
+	case !a.before.table.Present:
+		return nil
+	}
+	if err := a.step("remove the table"); err != nil {
+		return err
+	}
+	return a.table.Remove()
+}
+
+func (a *application) undo() (err error) {
+	if a.change != nil {
+		err = a.change.Undo()
+	}
+	// A table that repairs the policy in the kernel stays.
+	if a.madeTable && a.before.fast.Digest != a.want.Ruleset.Digest() {
+		err = errors.Join(err, a.table.Remove())
+	}
+	return err
+}
+
+// finish clears away the old policy. The new one is enforced by now, so trouble is only a warning.
+func (a *application) finish() {
+	var err error
+	digest := a.want.Ruleset.Digest()
+	a.result.Reloaded = !a.before.present() || a.before.holdsOtherThan(digest)
+	if !a.result.Reloaded {
+		a.result.Repairs = a.before.drift()
+	}
+	switch {
+	case a.change != nil:
+		a.result.Warnings = slices.Concat(a.change.Warnings, a.change.Unguarded)
+		err = a.change.Commit()
+	case a.before.fast.Present && (a.noFast == nil || a.before.fast.Digest != digest):
+		// The fast path is switched off, or cannot be given this policy. It must not go on enforcing another.
+		if err = a.step("detach the fast path"); err == nil {
+			err = a.fast.Retire()
+		}
+	}
+	for _, warning := range []error{a.noFast, a.noTable, err} {
+		if warning != nil {
+			a.result.Warnings = append(a.result.Warnings, warning.Error())
+		}
+	}
+}

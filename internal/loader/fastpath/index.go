@@ -1,0 +1,93 @@
+package fastpath
+
+import (
+	"math/bits"
+
+	"portguard/internal/addrset"
+)
+
+const (
+	maxIndexDepth = 4 // MAX_INDEX_DEPTH in bpf/sources.h
+	// maxSlotBits keeps one node's slots within 2 MiB.
+	maxSlotBits = 18
+	// maxSearched is the most spans left to the binary search while the index can go deeper.
+	maxSearched = 32
+	// outlierShare is the share of spans, at each end, that a node leaves to its end slots.
+	outlierShare = 32
+)
+
+// index narrows an address down to a few spans. Each node divides only the range in which its
+// spans lie, so a cluster packed into one /16 or /64 is found as fast as a scattered one.
+// bpf/sources.h searches it.
+type index struct {
+	nodes []bpfIndexNode
+	slots []bpfIndexSlot
+}
+
+func indexOf(ipv4, ipv6 partition) *index {
+	ix := &index{nodes: make([]bpfIndexNode, 2)}
+	ix.fill(0, ipv4.starts, 0, len(ipv4.starts), 1)
+	ix.fill(1, ipv6.starts, 0, len(ipv6.starts), 1)
+	return ix
+}
+
+// fill makes a node for the addresses in the spans from first up to, but not including, end.
+func (ix *index) fill(node int, starts []addrset.Addr, first, end, depth int) {
+	n := nodeFor(starts[first+1 : end])
+	n.FirstSlot = uint32(len(ix.slots))
+	ix.nodes[node] = n
+	ix.slots = append(ix.slots, make([]bpfIndexSlot, n.LastSlot+1)...)
+
+	// A slot holds the span that reaches into it, and those that start in it.
+	next := first + 1
+	for slot := range n.LastSlot + 1 {
+		from := next - 1
+		for next < end && n.slotOf(starts[next]) == slot {
+			next++
+		}
+		entry := bpfIndexSlot{First: uint32(from), Count: uint32(next - from)}
+		if entry.Count > maxSearched && depth < maxIndexDepth {
+			entry = bpfIndexSlot{First: uint32(len(ix.nodes))}
+			ix.nodes = append(ix.nodes, bpfIndexNode{})
+			ix.fill(int(entry.First), starts, from, next, depth+1)
+		}
+		ix.slots[n.FirstSlot+slot] = entry
+	}
+}
+
+// nodeFor aims at about two starts to a slot. It ignores outliers, or one far address would
+// squeeze all the others into a single slot.
+func nodeFor(starts []addrset.Addr) bpfIndexNode {
+	if len(starts) == 0 {
+		return bpfIndexNode{}
+	}
+	outliers := len(starts) / outlierShare
+	base, top := starts[outliers], starts[len(starts)-1-outliers]
+	width := top.Minus(base)
+	slotBits := min(bits.Len(uint(len(starts)/2)), maxSlotBits)
+
+	node := bpfIndexNode{BaseHigh: base.Hi, BaseLow: base.Lo}
+	if width.Hi != 0 {
+		shift := max(bits.Len64(width.Hi)-slotBits, 0)
+		node.Shift, node.LastSlot = uint32(64+shift), uint32(width.Hi>>shift)
+	} else {
+		shift := max(bits.Len64(width.Lo)-slotBits, 0)
+		node.Shift, node.LastSlot = uint32(shift), uint32(width.Lo>>shift)
+	}
+	return node
+}
+
+// slotOf is slot_in of bpf/sources.h, counted from the node's first slot.
+func (n *bpfIndexNode) slotOf(addr addrset.Addr) uint32 {
+	base := addrset.Addr{Hi: n.BaseHigh, Lo: n.BaseLow}
+	if addr.Less(base) {
+		return 0
+	}
+	offset, slot := addr.Minus(base), uint64(n.LastSlot)
+	if n.Shift >= 64 {
+		slot = offset.Hi >> (n.Shift & 63)
+	} else if offset.Hi == 0 {
+		slot = offset.Lo >> n.Shift
+	}
+	return uint32(min(slot, uint64(n.LastSlot)))
+}

@@ -1,0 +1,150 @@
+package fastpath
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/loader/layer"
+	"portguard/internal/policy"
+)
+
+// lastingPins names the pin of each map that outlasts generations. A map whose key or value
+// changes gets a new name, since sizes alone do not show such a change.
+var lastingPins = map[string]string{
+	bpfMapCounts:       "counts-v1",
+	bpfMapSightings:    "sightings-v1",
+	bpfMapEvents:       "events-v1",
+	bpfMapLastEvent:    "last-event-v1",
+	bpfMapEventBudgets: "event-budgets-v1",
+}
+
+func lastingPinNames() []string { return slices.Collect(maps.Values(lastingPins)) }
+
+// openLasting adds the lasting maps to t, making those that are missing, and a counter for each rule.
+func (p *Path) openLasting(t *tables, rs *policy.Ruleset) error {
+	if err := os.MkdirAll(p.pin(lastingDir), dirMode); err != nil {
+		return err
+	}
+	for name, pin := range lastingPins {
+		m, err := p.lastingMap(name)
+		if m != nil {
+			t.maps[name] = m
+			t.spec.Maps[name].MaxEntries = m.MaxEntries()
+		} else if err == nil {
+			err = t.pinNew(name, filepath.Join(p.pin(lastingDir), pin))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	zero := make([]bpfCount, ebpf.MustPossibleCPU())
+	for id, name := range rs.RuleNames() {
+		err := t.maps[bpfMapCounts].Update(uint64(id), zero, ebpf.UpdateNoExist)
+		if err != nil && !errors.Is(err, ebpf.ErrKeyExist) {
+			return fmt.Errorf("make a counter for the rule %q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// lastingMap returns nil and no error if the map is not pinned.
+func (p *Path) lastingMap(name string) (*ebpf.Map, error) {
+	path := filepath.Join(p.pin(lastingDir), lastingPins[name])
+	_, err := os.Stat(path)
+	var m *ebpf.Map
+	if err == nil {
+		m, err = ebpf.LoadPinnedMap(path, nil)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
+		return nil, fmt.Errorf("open the map %s: %w", name, err)
+	}
+	return m, nil
+}
+
+// readLasting returns all entries of a lasting map, and none if it is not pinned.
+func readLasting[K comparable, V any](p *Path, name string) (map[K]V, error) {
+	m, err := p.lastingMap(name)
+	if m == nil {
+		return nil, err
+	}
+	defer m.Close()
+	return entriesOf[K, V](m)
+}
+
+func entriesOf[K comparable, V any](m *ebpf.Map) (map[K]V, error) {
+	entries := map[K]V{}
+	for iterator := m.Iterate(); ; {
+		var key K
+		var value V
+		if !iterator.Next(&key, &value) {
+			// A map that the kernel changes faster than it is read gives a sample, which is all it holds.
+			if err := iterator.Err(); err != nil && !errors.Is(err, ebpf.ErrIterationAborted) {
+				return nil, fmt.Errorf("read the map %v: %w", m, err)
+			}
+			return entries, nil
+		}
+		entries[key] = value
+	}
+}
+
+// Counts implements layer.Layer.
+func (p *Path) Counts() (map[policy.RuleID]layer.Count, error) {
+	perCPU, err := readLasting[policy.RuleID, []bpfCount](p, bpfMapCounts)
+	counts := make(map[policy.RuleID]layer.Count, len(perCPU))
+	for id, parts := range perCPU {
+		var sum layer.Count
+		for _, part := range parts {
+			sum.Dropped += part.Dropped
+			sum.Audited += part.Audited
+		}
+		counts[id] = sum
+	}
+	return counts, err
+}
+
+// forgetOtherRules frees the counters of rules that are gone.
+func (p *Path) forgetOtherRules(rs *policy.Ruleset) error {
+	m, err := p.lastingMap(bpfMapCounts)
+	if m == nil {
+		return err
+	}
+	defer m.Close()
+	counts, err := entriesOf[policy.RuleID, []bpfCount](m)
+	names := rs.RuleNames()
+	for id := range counts {
+		if _, kept := names[id]; !kept {
+			err = errors.Join(err, m.Delete(id))
+		}
+	}
+	return err
+}
+
+// Sightings implements layer.Layer.
+func (p *Path) Sightings() ([]layer.Sighting, error) {
+	entries, err := readLasting[bpfSightingKey, bpfSighting](p, bpfMapSightings)
+	boot := bootTime()
+	sightings := make([]layer.Sighting, 0, len(entries))
+	for key, seen := range entries {
+		sightings = append(sightings, layer.Sighting{
+			Rule: policy.RuleID(key.Rule), Source: addrFrom(key.Source.Words, uint8(key.IpVersion)), Packets: seen.Packets,
+			First: boot.Add(time.Duration(seen.FirstBootNs)), Last: boot.Add(time.Duration(seen.LastBootNs)),
+		})
+	}
+	return sightings, err
+}
+
+// bootTime is the moment from which the program's time stamps count.
+func bootTime() time.Time {
+	var sinceBoot unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &sinceBoot) // Every kernel with eBPF has this clock.
+	return time.Now().Round(0).Add(-time.Duration(sinceBoot.Nano()))
+}

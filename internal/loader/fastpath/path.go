@@ -1,0 +1,90 @@
+// Package fastpath loads the eBPF program, keeps it attached and reads it back.
+// docs/architecture.md describes the pins and the steps of a change.
+package fastpath
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/btf"
+
+	"portguard/internal/host"
+	"portguard/internal/loader/layer"
+)
+
+// Path is the fast path of one network namespace. It implements layer.Layer.
+type Path struct {
+	bpffs, dir string
+	types      *btf.Cache
+	// avoidTCX lets tests use clsact on any kernel.
+	avoidTCX bool
+
+	mu sync.Mutex
+	// knownPrograms says which of the programs met so far are ours.
+	knownPrograms map[ebpf.ProgramID]bool
+	// followed is the last host written to a generation, so that an idle daemon need not read it back.
+	followed struct {
+		program ebpf.ProgramID
+		host    *host.Snapshot
+	}
+	// refused is set once the kernel has refused the program; it would do so again.
+	refused error
+}
+
+var _ layer.Layer = (*Path)(nil)
+
+// New returns the fast path whose pins are in the named namespace's folder of a bpffs.
+func New(bpffs, namespaceID string) *Path {
+	return &Path{
+		bpffs: bpffs, dir: filepath.Join(bpffs, "portguard", namespaceID),
+		types: btf.NewCache(), knownPrograms: map[ebpf.ProgramID]bool{},
+	}
+}
+
+func (p *Path) pin(name string) string { return filepath.Join(p.dir, name) }
+
+// Program opens the tc program in use, for test runs. The caller closes it.
+func (p *Path) Program() (*ebpf.Program, error) {
+	return ebpf.LoadPinnedProgram(filepath.Join(p.pin(currentDir), bpfProgPortguardTc), nil)
+}
+
+// Retire detaches the program and keeps only its counters.
+func (p *Path) Retire() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	h, err := host.Read()
+	if err != nil {
+		return err
+	}
+	found, err := p.survey(h, func(*host.Interface) bool { return true })
+	if err != nil {
+		return err
+	}
+	defer found.close()
+	for _, a := range found.all {
+		err = errors.Join(err, a.detach())
+	}
+	if err != nil {
+		return fmt.Errorf("detach the fast path: %w", err)
+	}
+	return removeAllBut(p.dir, lastingDir, refusalNote)
+}
+
+// Remove implements layer.Layer.
+func (p *Path) Remove() error {
+	if err := p.Retire(); err != nil {
+		return err
+	}
+	if _, err := os.Lstat(p.dir); err != nil {
+		return nil //nolint:nilerr // Retire could list it, so it is missing; a read-only /sys would fail the removal.
+	}
+	if err := os.RemoveAll(p.dir); err != nil {
+		return fmt.Errorf("unpin the fast path: %w", err)
+	}
+	_ = os.Remove(filepath.Dir(p.dir)) // It stays while another namespace has pins in it.
+	return nil
+}

@@ -1,0 +1,117 @@
+package fastpath
+
+import (
+	"container/heap"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+)
+
+func (m *bpfSourceMask) toggle(source int) { m.Words[source/64] ^= 1 << (source % 64) }
+
+func (m *bpfSourceMask) add(source int) { m.Words[source/64] |= 1 << (source % 64) }
+
+func (m *bpfSourceMask) merge(other bpfSourceMask) {
+	for i, word := range other.Words {
+		m.Words[i] |= word
+	}
+}
+
+// memberships numbers each combination of sources that some address has. Zero is the empty one.
+type memberships struct {
+	masks   []bpfSourceMask
+	numbers map[bpfSourceMask]uint32
+	// lastToggle holds, for each source, the two memberships between which it last switched.
+	// A big zone mostly switches between the same two, which spares the map.
+	lastToggle [policy.MaxSources][2]uint32
+}
+
+func newMemberships() *memberships {
+	return &memberships{masks: []bpfSourceMask{{}}, numbers: map[bpfSourceMask]uint32{{}: 0}}
+}
+
+// toggle returns the membership that differs from the given one in just that source.
+func (m *memberships) toggle(from uint32, source int) uint32 {
+	if pair := m.lastToggle[source]; pair[0] != pair[1] && (from == pair[0] || from == pair[1]) {
+		return pair[0] ^ pair[1] ^ from
+	}
+	mask := m.masks[from]
+	mask.toggle(source)
+	to, known := m.numbers[mask]
+	if !known {
+		to = uint32(len(m.masks))
+		m.masks = append(m.masks, mask)
+		m.numbers[mask] = to
+	}
+	m.lastToggle[source] = [2]uint32{from, to}
+	return to
+}
+
+// partition cuts a family's whole address space into spans, each running up to the next one's start.
+type partition struct {
+	starts     []addrset.Addr
+	membership []uint32
+}
+
+// partitionOf sweeps over the edges of all sources in order.
+func partitionOf(sources []policy.Source, family addrset.Family, numbering *memberships) partition {
+	var edges edgeQueue
+	size := 1
+	for i := range sources {
+		if spans := sources[i].Members.Spans(family); len(spans) > 0 {
+			edges = append(edges, &edge{source: i, at: spans[0].First, spans: spans})
+			size += 2 * len(spans)
+		}
+	}
+	heap.Init(&edges)
+
+	p := partition{make([]addrset.Addr, 1, size), make([]uint32, 1, size)}
+	for len(edges) > 0 {
+		next, last := edges[0], len(p.starts)-1
+		membership := numbering.toggle(p.membership[last], next.source)
+		if p.starts[last] == next.at {
+			p.membership[last] = membership
+		} else {
+			p.starts, p.membership = append(p.starts, next.at), append(p.membership, membership)
+		}
+		if !next.advance(family) {
+			heap.Pop(&edges)
+		} else if len(edges) > 1 {
+			heap.Fix(&edges, 0)
+		}
+	}
+	return p
+}
+
+// edge is the next address at which a source starts or stops holding addresses.
+type edge struct {
+	source int
+	at     addrset.Addr
+	spans  []addrset.Span
+	stops  bool
+}
+
+func (e *edge) advance(family addrset.Family) bool {
+	if e.stops = !e.stops; e.stops {
+		e.at = e.spans[0].Last.Next()
+		return e.spans[0].Last != family.Max()
+	}
+	if e.spans = e.spans[1:]; len(e.spans) == 0 {
+		return false
+	}
+	e.at = e.spans[0].First
+	return true
+}
+
+type edgeQueue []*edge
+
+func (q edgeQueue) Len() int           { return len(q) }
+func (q edgeQueue) Less(i, j int) bool { return q[i].at.Less(q[j].at) }
+func (q edgeQueue) Swap(i, j int)      { q[i], q[j] = q[j], q[i] }
+func (q *edgeQueue) Push(e any)        { *q = append(*q, e.(*edge)) }
+
+func (q *edgeQueue) Pop() any {
+	last := (*q)[len(*q)-1]
+	*q = (*q)[:len(*q)-1]
+	return last
+}

@@ -1,0 +1,180 @@
+package fastpath
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+	"github.com/vishvananda/netlink"
+
+	"portguard/internal/host"
+	"portguard/internal/policy"
+)
+
+// hooks is what is attached to one interface.
+type hooks struct {
+	ours []*attachment
+	// sharedTC is set if something else also runs on tc ingress.
+	sharedTC bool
+	// foreignXDP is the ID of somebody else's XDP program, or zero.
+	foreignXDP ebpf.ProgramID
+	// behindFilter is set if a tc filter runs before ours and cannot be overtaken.
+	behindFilter bool
+}
+
+// on returns our best attachment to a hook, or nil.
+func (h hooks) on(hook policy.FastPath) *attachment {
+	if i := slices.IndexFunc(h.ours, func(a *attachment) bool { return a.hook == hook && !a.stray }); i >= 0 {
+		return h.ours[i]
+	}
+	return nil
+}
+
+// survey is what the interfaces themselves report. A pin proves nothing: its interface may have
+// been deleted, or moved to another namespace.
+type survey struct {
+	interfaces map[int]hooks
+	// all holds every attachment of ours, also those that guard nothing any more.
+	all []*attachment
+}
+
+func (s *survey) close() {
+	for _, a := range s.all {
+		a.Close()
+	}
+}
+
+func (s *survey) anyAttached() bool {
+	for _, h := range s.interfaces {
+		if len(h.ours) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// survey looks at the interfaces that have a pin, and at those that `look` picks.
+func (p *Path) survey(h *host.Snapshot, look func(*host.Interface) bool) (_ *survey, err error) {
+	s := &survey{interfaces: map[int]hooks{}}
+	defer func() {
+		if err != nil {
+			s.close()
+		}
+	}()
+	paths, err := pinsIn(p.pin(linksDir))
+	if err != nil {
+		return nil, err
+	}
+	for _, path := range paths {
+		l, err := link.LoadPinnedLink(path, nil)
+		if err == nil {
+			err = s.addLink(l, path)
+		}
+		// A writer may have unpinned it since.
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("open %s: %w", path, err)
+		}
+	}
+	pinned := map[int]bool{}
+	for _, a := range s.all {
+		pinned[a.ifindex] = true
+	}
+	for i := range h.Interfaces {
+		if iface := &h.Interfaces[i]; pinned[iface.Index] || !iface.Loopback && look(iface) {
+			if s.interfaces[iface.Index], err = p.hooksOf(s, iface.Index); err != nil {
+				return nil, fmt.Errorf("see what is attached to %q: %w", iface.Name, err)
+			}
+		}
+	}
+	return s, nil
+}
+
+func (s *survey) addLink(l link.Link, path string) error {
+	a, err := attachmentOf(l, path)
+	if err != nil {
+		return errors.Join(err, l.Close())
+	}
+	s.all = append(s.all, a)
+	return nil
+}
+
+func (p *Path) hooksOf(s *survey, ifindex int) (h hooks, err error) {
+	device, err := netlink.LinkByIndex(ifindex)
+	if errors.As(err, &netlink.LinkNotFoundError{}) {
+		return h, nil
+	} else if err != nil {
+		return h, err
+	}
+	if xdp := device.Attrs().Xdp; xdp != nil && xdp.ProgId != 0 {
+		h.foreignXDP = ebpf.ProgramID(xdp.ProgId)
+		if a := p.linkFor(s, policy.XDP, ifindex, h.foreignXDP); a != nil {
+			h.ours, h.foreignXDP = append(h.ours, a), 0
+		}
+	}
+
+	programs, _ := queryTCX(ifindex) // A kernel without TCX has no such programs.
+	for _, program := range programs {
+		if a := p.linkFor(s, policy.TC, ifindex, program.ID); a != nil {
+			a.overtaken = h.sharedTC
+			h.ours = append(h.ours, a)
+		} else {
+			h.sharedTC = true
+		}
+	}
+
+	filters, err := listFilters(ifindex, netlink.HANDLE_MIN_INGRESS)
+	if err != nil {
+		return h, err
+	}
+	ours := filterAttachments(filters)
+	h.ours, s.all = append(h.ours, ours...), append(s.all, ours...)
+	h.sharedTC = h.sharedTC || len(filters) > len(ours)
+	h.behindFilter = len(ours) > 0 && bestPriority(filters) > 1
+	return h, nil
+}
+
+// linkFor returns our link behind a program that an interface reports, or nil if it is somebody else's.
+func (p *Path) linkFor(s *survey, hook policy.FastPath, ifindex int, program ebpf.ProgramID) *attachment {
+	matches := func(a *attachment) bool { return a.hook == hook && a.ifindex == ifindex && a.program == program }
+	if i := slices.IndexFunc(s.all, matches); i >= 0 {
+		return s.all[i]
+	}
+	if !p.isOurProgram(program) {
+		return nil
+	}
+	// It was pinned in a bpffs that this process does not see. Left alone, it would go on
+	// enforcing an old policy.
+	var links link.Iterator
+	defer links.Close()
+	for links.Next() {
+		if a, err := attachmentOf(links.Link, ""); err == nil && matches(a) {
+			links.Take()
+			s.all = append(s.all, a)
+			return a
+		}
+	}
+	return nil
+}
+
+// isOurProgram goes by the program's name, which only CAP_SYS_ADMIN may ask for.
+func (p *Path) isOurProgram(id ebpf.ProgramID) bool {
+	const remembered = 1024
+	if ours, known := p.knownPrograms[id]; known {
+		return ours
+	}
+	ours := false
+	if program, err := ebpf.NewProgramFromID(id); err == nil {
+		defer program.Close()
+		info, err := program.Info()
+		ours = err == nil && strings.HasPrefix(info.Name, programPrefix)
+	}
+	if len(p.knownPrograms) >= remembered {
+		clear(p.knownPrograms)
+	}
+	p.knownPrograms[id] = ours
+	return ours
+}

@@ -1,0 +1,131 @@
+package fastpath
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+)
+
+const portsPerProtocol = 1 << 16
+
+// portTableOf gives the place of each protocol's ports in rule_numbers; see rule_for in bpf/decide.h.
+var portTableOf = map[policy.Protocol]int{policy.TCP: 0, policy.UDP: 1, policy.SCTP: 2}
+
+// tables makes the arrays that hold a Ruleset. The first error sticks.
+type tables struct {
+	spec *ebpf.CollectionSpec
+	maps map[string]*ebpf.Map
+	err  error
+}
+
+// fillRules returns the number of rules that the program gets: those that guard something.
+func (t *tables) fillRules(rs *policy.Ruleset) int {
+	var guarding []*policy.Rule
+	for i := range rs.Rules {
+		if rs.Rules[i].Guards() {
+			guarding = append(guarding, &rs.Rules[i])
+		}
+	}
+	fillArray(t, bpfMapRules, len(guarding), func(rules []bpfRule) {
+		for i, rule := range guarding {
+			rules[i] = bpfRule{Id: uint64(rule.ID()), Audit: rule.Mode == policy.Audit}
+			for _, source := range rule.Sources {
+				rules[i].Allowed.add(source)
+			}
+		}
+	})
+	portless := len(portTableOf) * portsPerProtocol
+	fillArray(t, bpfMapRuleNumbers, portless+256, func(numbers []uint8) {
+		for i, rule := range guarding {
+			for _, ports := range rule.Ports {
+				start := portless + int(ports.Protocol)
+				if table, hasPorts := portTableOf[ports.Protocol]; hasPorts {
+					start = table * portsPerProtocol
+				}
+				for port := int(ports.First); port <= int(ports.Last); port++ {
+					numbers[start+port] = uint8(i + 1)
+				}
+			}
+		}
+	})
+	return len(guarding)
+}
+
+func (t *tables) fillSources(sources []policy.Source) {
+	numbering := newMemberships()
+	ipv4, ipv6 := partitionOf(sources, addrset.IPv4, numbering), partitionOf(sources, addrset.IPv6, numbering)
+	fillArray(t, bpfMapSpans4, len(ipv4.starts), func(spans []bpfSpan4) {
+		for i, start := range ipv4.starts {
+			spans[i] = bpfSpan4{Start: uint32(start.Lo), Membership: ipv4.membership[i]}
+		}
+	})
+	fillArray(t, bpfMapSpans6, len(ipv6.starts), func(spans []bpfSpan6) {
+		for i, start := range ipv6.starts {
+			spans[i] = bpfSpan6{StartHigh: start.Hi, StartLow: start.Lo, Membership: ipv6.membership[i]}
+		}
+	})
+	ix := indexOf(ipv4, ipv6)
+	copyArray(t, bpfMapIndexNodes, ix.nodes)
+	copyArray(t, bpfMapIndexSlots, ix.slots)
+	copyArray(t, bpfMapMemberships, numbering.masks)
+}
+
+func copyArray[T any](t *tables, name string, elements []T) {
+	fillArray(t, name, len(elements), func(to []T) { copy(to, elements) })
+}
+
+// fillArray writes straight into the map's memory, which is far faster than any update call.
+func fillArray[T any](t *tables, name string, count int, fill func([]T)) {
+	if t.err != nil {
+		return
+	}
+	var element T
+	spec, size := t.spec.Maps[name], max(count, 1)*int(unsafe.Sizeof(element))
+	spec.MaxEntries = uint32(size) / spec.ValueSize
+	array, err := newMap(spec)
+	if err != nil {
+		t.err = err
+		return
+	}
+	t.maps[name] = array
+
+	memory, err := unix.Mmap(array.FD(), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
+	if err == nil {
+		fill(unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(memory))), count))
+		err = unix.Munmap(memory)
+	}
+	if err != nil {
+		t.err = fmt.Errorf("fill the map %s: %w", name, err)
+	}
+}
+
+// newMap leaves out the key's and value's types: only bpftool reads them, and loading them takes time.
+func newMap(spec *ebpf.MapSpec) (*ebpf.Map, error) {
+	spec.Key, spec.Value = nil, nil
+	m, err := ebpf.NewMap(spec)
+	if err != nil {
+		return nil, fmt.Errorf("make the map %s: %w", spec.Name, err)
+	}
+	return m, nil
+}
+
+// pinNew makes an empty map as the C declares it.
+func (t *tables) pinNew(name, path string) error {
+	m, err := newMap(t.spec.Maps[name])
+	if err != nil {
+		return err
+	}
+	t.maps[name] = m
+	return m.Pin(path)
+}
+
+func (t *tables) close() {
+	for _, m := range t.maps {
+		m.Close()
+	}
+}

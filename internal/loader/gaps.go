@@ -1,0 +1,56 @@
+package loader
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"portguard/internal/host"
+	"portguard/internal/policy"
+)
+
+// gaps lists the rows of docs/gaps.md that the kernel's state makes apply.
+func (r *readings) gaps(rs *policy.Ruleset, h *host.Snapshot, conntrack *ConntrackUse) []Gap {
+	gaps := []Gap{}
+	add := func(applies bool, name, format string, args ...any) {
+		if applies {
+			gaps = append(gaps, Gap{Name: name, Detail: fmt.Sprintf(format, args...)})
+		}
+	}
+	var bare, behind []string
+	for _, iface := range r.fast.Interfaces {
+		if iface.Hook == policy.NoFastPath {
+			bare = append(bare, iface.Name)
+		} else if iface.Behind {
+			behind = append(behind, iface.Name)
+		}
+	}
+	fast, table := r.fast.Present, r.table.Present
+
+	add(!fast && rs.FastPath != policy.NoFastPath && r.fast.Unavailable != "", "no-fast-path", "%s", r.fast.Unavailable)
+	add(r.noTable != nil, "no-fallback", "%v", r.noTable)
+	add(table && len(bare) > 0, "cni-bypass",
+		"only nftables guards %q, and a CNI's eBPF can bypass it for NodePorts and hostPorts", bare)
+	add(!table && len(bare) > 0, "unguarded-interfaces", "nothing guards %q", bare)
+	add(!table && len(rs.Interfaces) == 0 && slices.ContainsFunc(h.Interfaces, func(i host.Interface) bool { return i.PerPod }),
+		"local-pods", "with no fallback, packets from this node's own pods are judged only if they cross a bridge")
+	add(!table, "host-changes", "with no fallback, a new address or interface is open until the daemon or `apply` sees it")
+	add(table && len(r.fast.Lag) > 0, "host-changes", "only nftables covers what has changed: %s", strings.Join(r.fast.Lag, "; "))
+	add(r.fast.Clsact, "clsact", "this kernel has no TCX, and a CNI may delete the tc filter until the daemon puts it back")
+	add(len(behind) > 0, "behind-filter", "another kind of tc filter holds priority 1 on %q, and runs before the fast path", behind)
+
+	blind := fast && r.fast.NoConntrack != ""
+	add(blind && r.fast.Defers, "replies", "the fast path drops only opening packets and leaves the rest to nftables: %s", r.fast.NoConntrack)
+	add(blind && !r.fast.Defers, "replies",
+		"replies pass only if they are TCP or for a connected socket, and so do TCP segments that cannot open a connection: %s",
+		r.fast.NoConntrack)
+	add(fast && !blind && !table, "replies",
+		"with no fallback, SCTP replies are dropped, and so are those to an unconnected UDP socket unless conntrack is in use")
+
+	if conntrack != nil {
+		const nearlyFull = 0.9
+		add(float64(conntrack.Entries) > nearlyFull*float64(conntrack.Limit) && conntrack.Limit > 0, "conntrack",
+			"the connection-tracking table is nearly full (%d of %d); raise net.netfilter.nf_conntrack_max", conntrack.Entries, conntrack.Limit)
+	}
+	return gaps
+}
