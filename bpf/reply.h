@@ -49,13 +49,23 @@ static __always_inline enum opener ask_conntrack(void *ctx, enum hook hook, __u8
 static __always_inline __u32 socket_state(void *ctx, __u8 protocol, struct bpf_sock_tuple *tuple,
 					  __u32 size)
 {
-	struct bpf_sock *socket =
-		protocol == IPPROTO_TCP
-			? bpf_skc_lookup_tcp(ctx, tuple, size, BPF_F_CURRENT_NETNS, 0)
-			: bpf_sk_lookup_udp(ctx, tuple, size, BPF_F_CURRENT_NETNS, 0);
-	if (!socket)
-		return 0;
-	__u32 state = socket->state;
+	// The two lookups return different types, which the verifier lets no one instruction read.
+	// The comments, being different, keep the compiler from merging the two reads.
+	struct bpf_sock *socket;
+	__u32 state;
+	if (protocol == IPPROTO_TCP) {
+		socket = bpf_skc_lookup_tcp(ctx, tuple, size, BPF_F_CURRENT_NETNS, 0);
+		if (!socket)
+			return 0;
+		state = socket->state;
+		asm volatile("# tcp" : "+r"(state));
+	} else {
+		socket = bpf_sk_lookup_udp(ctx, tuple, size, BPF_F_CURRENT_NETNS, 0);
+		if (!socket)
+			return 0;
+		state = socket->state;
+		asm volatile("# udp" : "+r"(state));
+	}
 	bpf_sk_release(socket);
 	return state;
 }

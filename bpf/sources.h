@@ -4,7 +4,7 @@
 
 #include "tables.h"
 
-#define MAX_INDEX_DEPTH 4
+#define MAX_INDEX_DEPTH 6
 #define MAX_SEARCH_STEPS 23 // more than the largest policy needs with no help from the index
 #define NO_MEMBERSHIP 0
 

@@ -59,7 +59,7 @@ struct index_slot {
 #define POLICY_ARRAY(name, element)                                                                \
 	struct {                                                                                   \
 		__uint(type, BPF_MAP_TYPE_ARRAY);                                                  \
-		__uint(map_flags, BPF_F_MMAPABLE | BPF_F_RDONLY_PROG);                             \
+		__uint(map_flags, BPF_F_MMAPABLE);                                                 \
 		__uint(max_entries, 1);                                                            \
 		__type(key, __u32);                                                                \
 		__type(value, element);                                                            \

@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	maxIndexDepth = 4 // MAX_INDEX_DEPTH in bpf/sources.h
+	maxIndexDepth = 6 // MAX_INDEX_DEPTH in bpf/sources.h
 	// maxSlotBits keeps one node's slots within 2 MiB.
 	maxSlotBits = 18
 	// maxSearched is the most spans left to the binary search while the index can go deeper.

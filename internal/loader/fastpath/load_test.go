@@ -1,0 +1,113 @@
+package fastpath
+
+import (
+	"fmt"
+	"net/netip"
+	"runtime"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/host"
+	"portguard/internal/lab"
+	"portguard/internal/lab/labtest"
+	"portguard/internal/loader/layer"
+	"portguard/internal/policy"
+)
+
+// largest has as many rules and sources as a policy can, and every feature that adds code.
+func largest() *policy.Ruleset {
+	rs := guarding(policy.XDP, setOf("10.0.0.0/24"))
+	for i := 1; i < policy.MaxSources; i++ {
+		members := setOf(fmt.Sprintf("10.%d.%d.0/24", 1+i/256, i%256))
+		rs.Sources = append(rs.Sources, policy.Source{Name: fmt.Sprint(i), Members: members, Via: []string{"eth*"}[:i%2]})
+	}
+	for i := 1; i < policy.MaxRules; i++ {
+		rs.Rules = append(rs.Rules, policy.Rule{
+			Name: fmt.Sprint(i), Mode: []policy.Mode{policy.Enforce, policy.Audit}[i%2], Sources: []int{i},
+			Ports: []policy.PortRange{{Protocol: policy.SCTP, First: uint16(i), Last: uint16(i)}},
+		})
+	}
+	rs.Rules[0].Sources = []int{policy.MaxSources - 2}
+	return rs
+}
+
+// withCapabilities runs f on a thread that has only those, and then discards the thread.
+func withCapabilities(ns *lab.Namespace, capabilities []int, f func() error) error {
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		var sets [2]unix.CapUserData
+		for _, capability := range capabilities {
+			sets[capability/32].Effective |= 1 << (capability % 32)
+			sets[capability/32].Permitted |= 1 << (capability % 32)
+		}
+		err := unix.Setns(ns.FD(), unix.CLONE_NEWNET)
+		if err == nil {
+			err = unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+		}
+		if err == nil {
+			err = f()
+		}
+		done <- err
+	}()
+	return <-done
+}
+
+// The verifier is stricter without CAP_PERFMON, and each setting leaves it different code.
+func TestLoadWithFewestCapabilities(t *testing.T) {
+	f := newFixture(t, labtest.Namespace(t))
+	labtest.Keep(t, func() (*lab.Tap, error) { return f.ns.Tap("eth0", "10.0.0.5/24") })
+	for _, hasFallback := range []bool{false, true} {
+		labtest.Check(t, withCapabilities(f.ns, []int{unix.CAP_BPF, unix.CAP_NET_ADMIN}, func() error {
+			h, err := host.Read()
+			if err != nil {
+				return err
+			}
+			change, err := f.Switch(layer.Want{Ruleset: largest(), Host: h}, hasFallback, noStep)
+			if err != nil {
+				return err
+			}
+			return change.Commit()
+		}))
+		if g := readGeneration(f.pin(currentDir)); g.ConntrackRefused || g.NoXDP != "" {
+			t.Errorf("part of the program was refused: %+v", g.label)
+		}
+		if r := f.read(t, largest()); len(r.Drift) > 0 || r.Interfaces[0].Hook != policy.XDP {
+			t.Errorf("read back %+v", r)
+		}
+	}
+}
+
+func TestLoadPicksUpConntrackWhenItAppears(t *testing.T) {
+	f := newFixture(t, labtest.Namespace(t))
+	rs := largest()
+	f.apply(t, rs)
+	_, _ = f.ns.Netlink.ConntrackTableList(1, unix.AF_INET) // Asking loads the module.
+	run := f.judge(t, rs)
+	if g := readGeneration(f.pin(currentDir)); g.NoConntrack != "" || g.NoXDP != "" {
+		t.Fatalf("part of the program is missing: %+v", g.label)
+	}
+	for source, want := range map[string]bool{"10.2.126.1": false, "10.2.124.1": true} {
+		for hook := range programNames {
+			if got, err := run(hook, udpFrame(netip.MustParseAddr(source), 0)); err != nil || got != want {
+				t.Errorf("%s: %s dropped = %v (%v), want %v", hook, source, got, err, want)
+			}
+		}
+	}
+}
+
+func TestPrivateMountsAreToldFromTheHosts(t *testing.T) {
+	const root = "1 0 0:1 / / rw shared:1 - ext4 /dev/vda rw\n"
+	for mounts, want := range map[string]bool{
+		root + "2 1 0:2 / /sys/fs/bpf rw,nosuid - bpf bpf rw\n":                                          true,
+		root + "2 1 0:2 / /sys/fs/bpf rw master:7 - bpf bpf rw\n":                                        false,
+		root + "2 1 0:2 / /sys/fs/bpf rw shared:7 - bpf bpf rw\n":                                        false,
+		root + "2 1 0:2 / /sys/fs/bpf rw master:7 - bpf bpf rw\n3 2 0:3 / /sys/fs/bpf rw - bpf bpf rw\n": true,
+		root + "2 1 0:2 / /sys/fs/bpf rw master:7 - bpf bpf rw\n3 1 0:3 / /sys/fs/b rw - bpf bpf rw\n":   false,
+	} {
+		if got := isPrivateMount(mounts, "/sys/fs/bpf"); got != want {
+			t.Errorf("private = %v for\n%s", got, mounts)
+		}
+	}
+}
