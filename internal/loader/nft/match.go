@@ -138,7 +138,12 @@ func (f family) field(offset, size uint32) code {
 	return join(f.matches(), payload(expr.PayloadBaseNetworkHeader, offset, size))
 }
 
-func (f family) source() code { return f.field(f.sourceOffset, f.key.size) }
+func (f family) source() code { return join(f.matches(), f.loadSource()) }
+
+// loadSource is for a rule that has matched the family already.
+func (f family) loadSource() code {
+	return payload(expr.PayloadBaseNetworkHeader, f.sourceOffset, f.key.size)
+}
 
 // destination loads the leading bytes of the destination address.
 func (f family) destination(size uint32) code { return f.field(f.sourceOffset+f.key.size, size) }

@@ -101,21 +101,20 @@ func (l *layout) addSource(source policy.Source) []rule {
 // addMembers returns the code that accepts a packet from one of the spans.
 func (l *layout) addMembers(name string, f family, spans []addrset.Span) code {
 	label := "from" + f.suffix + "_" + identifier(name)
-	source := f.source()
 	var branches []branch
 	for _, piece := range pieces(spans) {
 		branches = append(branches, branch{
 			first:  f.key.append(nil, piece[0].First),
 			last:   f.key.append(nil, piece[len(piece)-1].Last),
-			action: join(source, in(l.use(intervalSet(label, f.key, piece))), accept()),
+			action: join(f.loadSource(), in(l.use(intervalSet(label, f.key, piece))), accept()),
 		})
 	}
 	if len(branches) == 1 {
-		return branches[0].action
+		return join(f.matches(), branches[0].action)
 	}
 	unique := sha256.Sum256([]byte(name))
 	search := fmt.Sprintf("%s_%x", label, unique[:8])
-	l.addSearch(search, source, addressFanOut, branches)
+	l.addSearch(search, f.source(), addressFanOut, branches)
 	return join(f.matches(), jump(search))
 }
 
@@ -127,24 +126,28 @@ func reachingAll(sources []policy.Source, rules [][]int) (shared []int, others [
 			shared = append(shared, i)
 		}
 	}
+	admittedOn := func(iface string) addrset.Set {
+		unions := make([][]addrset.Set, len(rules))
+		for r, allowed := range rules {
+			for _, i := range allowed {
+				if !slices.Contains(shared, i) && sources[i].CountsOn(iface) {
+					unions[r] = append(unions[r], sources[i].Members)
+				}
+			}
+		}
+		return overlap(unions)
+	}
+	everywhere := admittedOn("*")
+	others = []policy.Source{{Name: "every rule", Members: everywhere}}
 	// Patterns are nested or disjoint, so the narrowest that fits an interface decides what counts on it.
-	patterns := []string{"*"}
+	var patterns []string
 	for _, source := range sources {
 		patterns = append(patterns, source.Via...)
 	}
 	slices.Sort(patterns)
 	for _, pattern := range slices.Compact(patterns) {
-		unions := make([][]addrset.Set, len(rules))
-		for r, allowed := range rules {
-			for _, i := range allowed {
-				if !slices.Contains(shared, i) && sources[i].CountsOn(pattern) {
-					unions[r] = append(unions[r], sources[i].Members)
-				}
-			}
-		}
-		if members := overlap(unions); !members.IsEmpty() {
-			others = append(others, policy.Source{Name: "all rules, via " + pattern, Members: members, Via: []string{pattern}})
-		}
+		members := admittedOn(pattern).Without(everywhere)
+		others = append(others, policy.Source{Name: "every rule via " + pattern, Members: members, Via: []string{pattern}})
 	}
 	return shared, others
 }

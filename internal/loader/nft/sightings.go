@@ -46,8 +46,7 @@ func sight(f family, first, last string) code {
 	record := func(operation uint32, set string) code {
 		return encode(&expr.Dynset{SrcRegKey: register, SetName: set, Operation: operation})
 	}
-	return join(f.source(), record(unix.NFT_DYNSET_OP_UPDATE, last),
-		payload(expr.PayloadBaseNetworkHeader, f.sourceOffset, f.key.size), record(unix.NFT_DYNSET_OP_ADD, first))
+	return join(f.source(), record(unix.NFT_DYNSET_OP_UPDATE, last), f.loadSource(), record(unix.NFT_DYNSET_OP_ADD, first))
 }
 
 // Sightings returns the audited sources, by rule and then address.

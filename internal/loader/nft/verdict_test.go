@@ -1,0 +1,201 @@
+package nft
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/addrset"
+	"portguard/internal/host"
+	"portguard/internal/lab"
+	"portguard/internal/lab/labtest"
+	"portguard/internal/policy"
+)
+
+const moreFragments = 0x2000
+
+func randomSource(random *rand.Rand) netip.Addr {
+	// The lowest and highest addresses, where intervals have their special cases.
+	family := addrset.Families[random.IntN(2)]
+	if offset := (addrset.Addr{Lo: random.Uint64N(4)}); random.IntN(2) == 0 {
+		return addrset.Addr{Lo: offset.Lo + 2}.IP(family)
+	} else if family == addrset.IPv4 {
+		return family.Max().Minus(offset).IP(family)
+	}
+	return addrset.Addr{Hi: 0x2a00 << 48, Lo: random.Uint64N(4)}.IP(family)
+}
+
+func randomRuleset(random *rand.Rand, ports []policy.PortRange) *policy.Ruleset {
+	rs := &policy.Ruleset{Mode: policy.Enforce, Rules: make([]policy.Rule, 3)}
+	vias := [][]string{nil, nil, {device}, {"tun*"}, {"t*", "eth0"}, {"eth0"}, {"*"}, {"tun"}, {"longer-than-any-name"}}
+	for i := range 4 {
+		var b addrset.Builder
+		for range random.IntN(30) {
+			b.AddAddr(randomSource(random))
+		}
+		rs.Sources = append(rs.Sources, policy.Source{Name: fmt.Sprint("zone ", i), Members: b.Set(), Via: vias[random.IntN(len(vias))]})
+	}
+	for i := range rs.Rules {
+		rs.Rules[i] = policy.Rule{
+			Name: fmt.Sprint("rule ", i), Mode: []policy.Mode{policy.Enforce, policy.Enforce, policy.Audit}[random.IntN(3)],
+			Public: random.IntN(8) == 0, Sources: random.Perm(len(rs.Sources))[:random.IntN(4)],
+		}
+	}
+	for _, r := range ports {
+		if i := random.IntN(len(rs.Rules) + 1); i < len(rs.Rules) {
+			rs.Rules[i].Ports = append(rs.Rules[i].Ports, r)
+		}
+	}
+	return rs
+}
+
+// The ports are many, to need a search, and the zones overlap, to make hidden ports hard.
+func TestVerdictsMatchTheReference(t *testing.T) {
+	ports := []policy.PortRange{port(unix.IPPROTO_GRE, 0), port(unix.IPPROTO_ESP, 0)}
+	for _, protocol := range portProtocols {
+		for i := range uint16(3 * portFanOut) {
+			ports = append(ports, policy.PortRange{Protocol: protocol, First: 3 * i, Last: 3*i + i%3})
+		}
+		ports = append(ports, port(protocol, 65535))
+	}
+	n, random := newNode(t), rand.New(rand.NewPCG(3, 4))
+	seen := map[string]int{}
+	for range scaled(30) {
+		want := sample()
+		want.Ruleset = randomRuleset(random, ports)
+		n.apply(want)
+		for range 60 {
+			near := ports[random.IntN(len(ports))]
+			p := policy.Packet{
+				Source: randomSource(random), Protocol: near.Protocol, Port: near.Last + uint16(random.IntN(2)),
+				Interface: device, PortsHidden: near.Protocol.HasPorts() && random.IntN(3) == 0,
+			}
+			payload, reference := transport(p.Protocol, p.Port), want.Ruleset.Judge(p)
+			var wantRule policy.RuleID
+			if reference.Action != policy.Pass {
+				wantRule = reference.Rule.ID()
+			}
+			if p.PortsHidden {
+				if payload = payload[:2]; wantRule != 0 {
+					wantRule = policy.IDOf(policy.HiddenPorts)
+				}
+			}
+			if action, rule := n.verdict(toNode(p.Source, p.Protocol, payload)); action != reference.Action || rule != wantRule {
+				t.Fatalf("%+v: %s, want %s\n%s", p, action, reference.Action, n.nft("list ruleset"))
+			}
+			seen[fmt.Sprint(reference.Action, p.PortsHidden)]++
+		}
+	}
+	if len(seen) != 5 {
+		t.Errorf("not every kind of verdict came up: %v", seen)
+	}
+}
+
+func TestFragments(t *testing.T) {
+	n := newNode(t)
+	n.apply(sample())
+	for _, addrs := range [][3]string{{member4, outsider4, node4}, {member6, outsider6, node6}} {
+		member, outsider, node := netip.MustParseAddr(addrs[0]), netip.MustParseAddr(addrs[1]), netip.MustParseAddr(addrs[2])
+		n.expect(policy.Pass, ipPacket(member, node, policy.TCP, moreFragments, nil))
+		if _, rule := n.verdict(ipPacket(outsider, node, policy.TCP, moreFragments, nil)); rule != policy.IDOf(policy.HiddenPorts) {
+			t.Errorf("an empty first fragment from %s was not counted as hiding its ports", outsider)
+		}
+		// A later fragment passes, though its payload looks like a SYN to a guarded port.
+		n.expect(policy.Pass, ipPacket(outsider, node, policy.TCP, 100, transport(policy.TCP, 10250)))
+
+		n.expect(policy.Pass, ipPacket(outsider.Next(), node, policy.UDP, moreFragments, transport(policy.UDP, guardedPort)))
+		n.expect(policy.Drop, ipPacket(outsider.Next(), node, policy.UDP, 1, make([]byte, 8)))
+	}
+}
+
+func TestOnlyTheNodesOwnDestinationsAreGuarded(t *testing.T) {
+	n, want := newNode(t), sample()
+	labtest.Check(t, n.LocalRoute("192.0.2.0/24", "fd00:96::/64"), n.Sysctl("net.ipv6.conf.all.forwarding=1"))
+	for _, addr := range []string{"192.0.2.80", "fd00:96::80"} {
+		want.Host.Forwarded = append(want.Host.Forwarded, host.Service{Addr: netip.MustParseAddr(addr), Protocol: policy.UDP, Port: guardedPort})
+	}
+	n.apply(want)
+	for destination, action := range map[string]policy.Action{
+		"10.0.0.255": policy.Drop, "255.255.255.255": policy.Drop, "224.0.0.1": policy.Drop, "127.0.0.1": policy.Drop,
+		"192.0.2.1": policy.Drop, "ff02::1": policy.Drop, "fd00::": policy.Drop, "fd00:96::1": policy.Drop,
+		"10.0.0.77": policy.Pass, "198.51.100.1": policy.Pass, "fd00::77": policy.Pass, "2001:db8::1": policy.Pass,
+		"192.0.2.80": policy.Pass, "fd00:96::80": policy.Pass,
+	} {
+		to, from := netip.MustParseAddr(destination), outsider6
+		if to.Is4() {
+			from = outsider4
+		}
+		n.expect(action, ipPacket(netip.MustParseAddr(from), to, policy.UDP, 0, transport(policy.UDP, guardedPort)))
+	}
+	service := want.Host.Forwarded[0]
+	n.expect(policy.Drop, ipPacket(netip.MustParseAddr(outsider4), service.Addr, policy.TCP, 0, transport(policy.TCP, 10250)))
+
+	service.Port = openPort
+	want.Host.Forwarded = append(want.Host.Forwarded, service)
+	if n.apply(want) {
+		t.Error("a service on an unguarded port caused a change")
+	}
+}
+
+func TestAuditsAreLeftToTheFastPathWhereItCounts(t *testing.T) {
+	n, want := newNode(t), sample()
+	want.FastPathAudits = []int{n.tun.Index}
+	for _, known := range [][]host.Interface{nil, {{Index: n.tun.Index, Name: device}}} {
+		want.Host.Interfaces = known
+		n.apply(want)
+		n.expect(policy.Pass, udp(outsider4, auditedPort))
+		n.expect(policy.Drop, udp(outsider4, guardedPort))
+	}
+	if got := inside(n, n.table.Sightings); len(got) > 0 {
+		t.Errorf("sightings: %v", got)
+	}
+	want.FastPathAudits = []int{n.tun.Index + 1}
+	n.apply(want)
+	n.expectSample()
+}
+
+func TestRepliesNeedConntrack(t *testing.T) {
+	n := newNode(t)
+	labtest.Check(t, n.Route(device, "", "0.0.0.0/0"))
+	n.apply(sample())
+	socket := labtest.Keep(t, func() (*net.UDPConn, error) { return n.ListenUDP(guardedPort) })
+	ask := func() {
+		_, err := socket.WriteToUDPAddrPort([]byte("?"), netip.AddrPortFrom(netip.MustParseAddr(outsider4), 40000))
+		labtest.Check(t, err)
+	}
+	// Were this packet to leave an entry, the flow would be the outsider's, and the reply dropped.
+	n.expect(policy.Drop, udp(outsider4, guardedPort))
+	ask()
+	n.expect(policy.Pass, udp(outsider4, guardedPort))
+
+	n.nft("table inet other { chain raw { type filter hook prerouting priority raw; udp dport %d notrack; }; }", guardedPort)
+	ask()
+	n.expect(policy.Drop, udp(outsider4, guardedPort))
+}
+
+func TestAcceptedConnectionIsCutThoughTheNodeSpeaksNext(t *testing.T) {
+	topology := labtest.Topology(t)
+	n := &node{Namespace: topology.Node.Namespace, t: t, table: New()}
+	n.apply(sample())
+	listener := labtest.Keep(t, func() (net.Listener, error) { return n.Listen(":10250") })
+	client := labtest.Keep(t, func() (net.Conn, error) { return topology.Member.DialContext(t.Context(), "tcp", node4+":10250") })
+	server := labtest.Keep(t, listener.Accept)
+	say := func(from, to net.Conn, wait time.Duration) error {
+		_, err := from.Write([]byte("x"))
+		labtest.Check(t, err, to.SetReadDeadline(time.Now().Add(wait)))
+		_, err = to.Read(make([]byte, 1))
+		return err
+	}
+	labtest.Check(t, say(client, server, lab.Patience))
+
+	n.apply(sampleWith(members("192.0.2.0/24")))
+	labtest.Check(t, say(server, client, lab.Patience))
+	if say(client, server, 200*time.Millisecond) == nil || n.count("private").Dropped == 0 {
+		t.Error("the former member still gets through")
+	}
+}
