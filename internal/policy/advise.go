@@ -65,6 +65,20 @@ func listsRangeOf(members, ranges addrset.Set) bool {
 	return false
 }
 
+// adviseOnVia catches a zone that the cluster's own via shuts out entirely.
+func (f *findings) adviseOnVia(zones map[string]*zone) {
+	for _, name := range wellKnownZones {
+		inner, cluster := zones[name], zones[ZoneCluster]
+		if inner == nil || cluster == nil {
+			continue
+		}
+		if _, anywhere := commonVia(inner.via, cluster.via); !anywhere {
+			f.warnf(inner.at, "the zone %q never counts as part of %q, since their `via` lists share no interface: add its interfaces to the cluster's",
+				name, ZoneCluster)
+		}
+	}
+}
+
 // adviseOnLabels catches a misspelt label, which would leave the rule's ports open unnoticed.
 func (f *findings) adviseOnLabels(p *Policy, ru *rule) {
 	if p.Kubernetes || ru.onNodes == nil || ru.onNodes.Matches(labels.Set(p.Labels)) {

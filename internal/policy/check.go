@@ -25,12 +25,14 @@ func (f *findings) checkZonesResolve(p *Policy) {
 		return
 	}
 	zones := newResolver(p, Facts{})
+	reported := map[Position]bool{} // all the rules of a profile share one place
 	for _, ru := range p.rules {
 		for _, w := range ru.zones {
 			missing := zones.resolve(w.text).missing
-			if len(missing) == 0 {
+			if len(missing) == 0 || reported[w.at] {
 				continue
 			}
+			reported[w.at] = true
 			subject := "the rule " + quote(ru.name)
 			if ru.profile != "" {
 				subject = "this profile"

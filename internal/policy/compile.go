@@ -108,7 +108,7 @@ func (c *compiler) waitingFor(name string) string {
 	if name == ZonePods && c.zones.hasListed(name) && c.zones.lacksDefault(name) {
 		return "Kubernetes names no pod range: list the pod network under `zones.pods`"
 	}
-	return fmt.Sprintf("Kubernetes has not listed the zone %q yet: check that `portguard run` can reach the API", name)
+	return fmt.Sprintf("Kubernetes has not listed the zone %q yet: check that `portguard run` can reach the API and has its RBAC role", name)
 }
 
 // addZones reports the zones that the file defines, that a rule names, or that Kubernetes fills.

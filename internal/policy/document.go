@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"regexp"
 	"strings"
 
 	"go.yaml.in/yaml/v4"
@@ -28,7 +29,7 @@ func (r *reader) document(raw []byte) *yaml.Node {
 	// Comments saved in a legacy encoding are harmless; in a value, the replacement character is refused.
 	text = strings.ToValidUTF8(text, "\ufffd")
 	if json.Valid([]byte(text)) {
-		text = strings.ReplaceAll(text, "\t", " ")
+		text = jsonAsYAML(text)
 	}
 	roots, err := loadDocuments(text)
 	switch {
@@ -42,6 +43,20 @@ func (r *reader) document(raw []byte) *yaml.Node {
 		return roots[0]
 	}
 	return nil
+}
+
+// An escaped backslash is matched too, so that it is not taken for the start of an escape.
+var surrogatePairs = regexp.MustCompile(`\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w`)
+
+// jsonAsYAML rewrites the two things that JSON allows and YAML does not: tabs, and surrogate pairs.
+func jsonAsYAML(text string) string {
+	return surrogatePairs.ReplaceAllStringFunc(strings.ReplaceAll(text, "\t", " "), func(escape string) string {
+		var character string
+		if escape == `\\` || json.Unmarshal([]byte(`"`+escape+`"`), &character) != nil {
+			return escape
+		}
+		return character
+	})
 }
 
 // loadDocuments returns the first two documents that are not empty.
@@ -80,6 +95,8 @@ func (r *reader) syntaxMistake(text string, err error) {
 	switch {
 	case strings.Contains(line[:len(line)-len(strings.TrimLeft(line, " \t"))], "\t"):
 		fix = "indent with spaces, not tabs"
+	case strings.HasSuffix(trim(line), "::"):
+		fix = "quote an address that ends in ::"
 	case strings.Contains(line, "*"):
 		fix = "define an anchor before its alias, and quote a value that starts with *"
 	}

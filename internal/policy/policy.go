@@ -52,6 +52,7 @@ type Policy struct {
 // zone is a zone as the file defines it.
 type zone struct {
 	name string
+	at   Position
 	// listed is set if the file says who the members are, even if it says "nobody".
 	listed bool
 	// members holds the addresses from cidrs and files, with except taken out.

@@ -152,6 +152,7 @@ func (r *reader) words(n *yaml.Node, what string) []word {
 		if _, ok := r.text(item, "an entry of "+what); !ok {
 			continue
 		}
+		count := len(words)
 		for text, offset := range listItems(item.Value) {
 			at := r.at(item)
 			if offset > 0 && item.Style&(yaml.LiteralStyle|yaml.FoldedStyle) == 0 {
@@ -161,6 +162,9 @@ func (r *reader) words(n *yaml.Node, what string) []word {
 				}
 			}
 			words = append(words, word{text, at})
+		}
+		if len(words) == count {
+			r.failf(r.at(item), "an entry of %s holds only commas: give it a value, or remove it", what)
 		}
 	}
 	return words

@@ -115,10 +115,9 @@ func (r *resolver) own(name string) resolution {
 }
 
 // hasListed reports whether the API has given a complete answer for a well-known zone.
-// Not every cluster publishes pod and Service ranges, so for those the list of Nodes is answer enough.
 func (r *resolver) hasListed(name string) bool {
 	_, listed := r.facts.Zones[name]
-	return listed || (name == ZonePods || name == ZoneServices) && r.hasListed(ZoneNodes)
+	return listed
 }
 
 // included returns what a well-known zone takes from other zones: those that it contains, or its default.
@@ -127,10 +126,7 @@ func (r *resolver) included(name string) resolution {
 	switch name {
 	case ZoneCluster:
 		for _, inner := range wellKnownZones[1:] {
-			// A zone that only stands for another one adds nothing.
-			if r.given(inner) || r.policy.Kubernetes {
-				all = all.plus(r.own(inner))
-			}
+			all = all.plus(r.own(inner)) // a default would only repeat what the cluster holds
 			if (inner == ZoneNodes || inner == ZonePods) && r.lacksDefault(inner) {
 				all = all.plus(missing(inner))
 			}

@@ -20,12 +20,10 @@ func (r *reader) zones(n *yaml.Node, kubernetes bool) map[string]*zone {
 	for i, p := range r.pairs(n, "zones") {
 		name := p.key.text
 		switch {
+		case i > MaxZones+maxFindings:
+			return zones
 		case i == MaxZones:
 			r.failf(p.key.at, "the policy has more than the limit of %d zones: merge some, or list addresses in a rule's `allow`", MaxZones)
-			fallthrough
-		case i > MaxZones:
-			zones[name] = &zone{name: name, listed: true}
-			continue
 		case name == ZoneAny:
 			r.failf(p.key.at, "the zone %q is built in and means every source: choose another name", name)
 		case looksLikeAddress(name):
@@ -35,11 +33,12 @@ func (r *reader) zones(n *yaml.Node, kubernetes bool) map[string]*zone {
 		}
 		zones[name] = r.zone(p, kubernetes)
 	}
+	r.adviseOnVia(zones)
 	return zones
 }
 
 func (r *reader) zone(p pair, kubernetes bool) *zone {
-	z := &zone{name: p.key.text, listed: true}
+	z := &zone{name: p.key.text, at: p.key.at, listed: true}
 	if isNull(p.value) {
 		r.failf(p.key.at, "the zone %s has no value: list its members, or write [] for none", quote(z.name))
 		return z
