@@ -31,6 +31,8 @@ const (
 // word is what is known of the value that starts at one 32-bit register.
 type word struct {
 	field field
+	// skip is where the field starts: nft loads a source and a destination at once if it tests both.
+	skip int
 	// mask has a set bit for each bit of an address that the rule looks at.
 	mask []byte
 	// constant is the value, from this word to its end, if the rule itself supplied it.
@@ -77,7 +79,7 @@ func (r *registers) load(e expr.Any, p packets) {
 		r.set(e.DestRegister, payloadWord(e, p.family))
 	case *expr.Bitwise:
 		var masked word
-		if source := r.from(e.SourceRegister)[0]; source.field == addressField {
+		if source := r.from(e.SourceRegister)[0]; source.field == addressField && source.skip == 0 {
 			masked = word{field: addressField, mask: padded(e.Mask, len(source.mask))}
 		}
 		r.set(e.DestRegister, masked)
@@ -100,6 +102,10 @@ func payloadWord(e *expr.Payload, family byte) word {
 	switch {
 	case e.Base == expr.PayloadBaseTransportHeader && e.Offset == 2 && e.Len == 2:
 		return word{field: portField}
+	case e.Base == expr.PayloadBaseTransportHeader && e.Offset == 0 && e.Len == 4:
+		return word{field: portField, skip: 2}
+	case v4 && e.Offset == 12 && e.Len > 4:
+		return word{field: addressField, skip: 4, mask: padded(loaded[4:], 4)}
 	case e.Len == 1 && (v4 && e.Offset == 9 || v6 && e.Offset == 6):
 		return word{field: protocolField}
 	case v4 && e.Offset == 16:
@@ -149,7 +155,7 @@ func (r *registers) compare(p packets, e *expr.Cmp) packets {
 // narrow keeps the packets for which each field, from the register on, lies between its parts of first and last.
 func (r *registers) narrow(p packets, register uint32, first, last []byte) packets {
 	for i, w := range r.from(register) {
-		at := i * wordSize
+		at := i*wordSize + w.skip
 		if at >= len(first) || len(last) != len(first) {
 			break
 		}
