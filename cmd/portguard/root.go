@@ -10,11 +10,12 @@ import (
 	"github.com/spf13/pflag"
 
 	"portguard/internal/policy"
+	"portguard/internal/state"
 )
 
 const (
 	defaultConfig   = "/etc/portguard/config.yaml"
-	defaultStateDir = "/var/lib/portguard"
+	defaultStateDir = state.DefaultRoot
 	defaultBPFFS    = "/sys/fs/bpf"
 )
 
@@ -24,14 +25,28 @@ type app struct {
 	getenv         func(string) string
 
 	// config is empty unless a flag or a variable names a file; see configPath.
-	config                   string
-	mode, fastPath, fallback string
-	stateDir, bpffs          string
-	output                   outputFormat
+	config          string
+	cluster         []string
+	overrides       state.Overrides
+	stateDir, bpffs string
+	output          outputFormat
+	// fromVariable holds the names of the flags that a variable set.
+	fromVariable map[string]bool
 }
 
 func (a *app) commands() []*cobra.Command {
 	return []*cobra.Command{
+		a.applyCommand(),
+		a.confirmCommand(),
+		a.timerCommand(),
+		a.runCommand(),
+		a.restoreCommand(),
+		a.removeCommand(),
+		a.statusCommand(),
+		a.checkCommand(),
+		a.explainCommand(),
+		a.eventsCommand(),
+		a.profilesCommand(),
 		a.healthRelayCommand(),
 		a.versionCommand(),
 		a.completionCommand(),
@@ -63,9 +78,9 @@ The exit status is 0 for yes or done, 1 for no, and 2 when it could not be done.
 
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.config, "config", "", "the policy `FILE` (default "+defaultConfig+")")
-	flags.StringVar(&a.mode, "mode", "", "override the file's `MODE`: enforce, audit or disabled")
-	flags.StringVar(&a.fastPath, "fast-path", "", "override the file's fast path `HOOK`: tc, xdp or none")
-	flags.StringVar(&a.fallback, "fallback", "", "override the file's fallback `LAYER`: nftables or none")
+	flags.Var(choice[policy.Mode]{&a.overrides.Mode, policy.ParseMode}, "mode", "override the file's `MODE`: enforce, audit or disabled")
+	flags.Var(choice[policy.FastPath]{&a.overrides.FastPath, policy.ParseFastPath}, "fast-path", "override the file's fast path `HOOK`: tc, xdp or none")
+	flags.Var(choice[policy.Fallback]{&a.overrides.Fallback, policy.ParseFallback}, "fallback", "override the file's fallback `LAYER`: nftables or none")
 	flags.StringVar(&a.stateDir, "state-dir", defaultStateDir, "the `DIR` where the last good policy is saved")
 	flags.StringVar(&a.bpffs, "bpffs", defaultBPFFS, "the `DIR` where the BPF filesystem is mounted")
 	completeWith(root, "mode", "enforce", "audit", "disabled")
@@ -87,9 +102,11 @@ func (a *app) configPath() string {
 // readVariables gives each flag that the command line leaves out the value of its variable.
 func (a *app) readVariables(flags *pflag.FlagSet) error {
 	var errs []error
+	a.fromVariable = map[string]bool{}
 	flags.VisitAll(func(flag *pflag.Flag) {
 		name := variableOf(flag)
 		if value := a.getenv(name); name != "" && value != "" && !flag.Changed {
+			a.fromVariable[flag.Name] = true
 			if err := flags.Set(flag.Name, value); err != nil {
 				errs = append(errs, fmt.Errorf("%s: %w", name, err))
 			}

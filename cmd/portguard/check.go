@@ -1,0 +1,147 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"portguard/internal/agent"
+	"portguard/internal/host"
+	"portguard/internal/plan"
+	"portguard/internal/policy"
+)
+
+// membersShown bounds a zone's members in the table and in JSON; a zone can have a million.
+const membersShownInTable, membersShownInJSON = 4, 1000
+
+type checkResult struct {
+	Policy   string           `json:"policy"`
+	Mode     policy.Mode      `json:"mode"`
+	FastPath policy.FastPath  `json:"fastPath"`
+	Fallback policy.Fallback  `json:"fallback"`
+	Rules    []ruleResult     `json:"rules"`
+	Zones    []zoneResult     `json:"zones"`
+	Warnings []policy.Problem `json:"warnings"`
+	Waiting  []string         `json:"waiting"`
+}
+
+type ruleResult struct {
+	Name        string      `json:"name"`
+	Mode        policy.Mode `json:"mode"`
+	Ports       []string    `json:"ports"`
+	Allow       []string    `json:"allow"`
+	Profile     string      `json:"profile,omitempty"`
+	AuditReason string      `json:"auditReason,omitempty"`
+}
+
+type zoneResult struct {
+	Name     string   `json:"name"`
+	Prefixes int      `json:"prefixes"`
+	Members  []string `json:"members"`
+}
+
+func (a *app) checkCommand() *cobra.Command {
+	return a.withClusterFlag(a.withOutputFlag(&cobra.Command{
+		Use:   "check",
+		Short: "Validate the policy, and print its resolved rules",
+		Long: `Validate the policy, and print the rules and zones as they would be on this node.
+It changes nothing and needs no privileges. It does not ask Kubernetes: members of
+the cluster are those that were last saved, if they can be read.`,
+		Example: "  portguard check --config new.yaml",
+		Args:    noArguments,
+		RunE: func(*cobra.Command, []string) error {
+			loaded, err := a.filePolicy()
+			if err != nil {
+				return err
+			}
+			result := newCheckResult(loaded)
+			a.warnAbout(loaded.Ruleset)
+			for _, warning := range hostWarnings(loaded.Ruleset) {
+				a.warnf("%s", warning)
+				result.Warnings = append(result.Warnings, warning)
+			}
+			return a.show(result, func() { a.printCheck(loaded, result) })
+		},
+	}))
+}
+
+// hostWarnings are no mistakes, because the file may be meant for another machine.
+func hostWarnings(ruleset *policy.Ruleset) []policy.Problem {
+	snapshot, err := host.Read()
+	if err != nil {
+		return nil
+	}
+	warnings := plan.ViaWarnings(ruleset, snapshot)
+	if err := snapshot.CheckVia(ruleset); err != nil {
+		warnings = append(warnings, policy.Problem{Message: "this host would refuse the policy: " + err.Error()})
+	}
+	return warnings
+}
+
+func newCheckResult(loaded *agent.Loaded) checkResult {
+	rs := loaded.Ruleset
+	result := checkResult{
+		Policy: loaded.Origin(), Mode: rs.Mode, FastPath: rs.FastPath, Fallback: rs.Fallback, Rules: ruleResults(rs.Rules),
+		Zones: []zoneResult{}, Warnings: orEmpty(slices.Clone(rs.Warnings)), Waiting: orEmpty(rs.Waiting),
+	}
+	for _, zone := range rs.Zones {
+		shown := zoneResult{Name: zone.Name, Members: []string{}}
+		for prefix := range zone.Members.Prefixes() {
+			if shown.Prefixes++; shown.Prefixes <= membersShownInJSON {
+				shown.Members = append(shown.Members, prefix.String())
+			}
+		}
+		result.Zones = append(result.Zones, shown)
+	}
+	return result
+}
+
+func ruleResults(rules []policy.Rule) []ruleResult {
+	results := []ruleResult{}
+	for _, rule := range rules {
+		ports := []string{}
+		for _, portRange := range rule.Ports {
+			ports = append(ports, portRange.String())
+		}
+		results = append(results, ruleResult{rule.Name, rule.Mode, ports, orEmpty(rule.Allow), rule.Profile, rule.AuditReason})
+	}
+	return results
+}
+
+func (a *app) printCheck(loaded *agent.Loaded, result checkResult) {
+	if loaded.Disabled() {
+		a.stdout.linef("Valid. The mode is disabled: no port would be guarded.")
+		return
+	}
+	a.printRules(result.Rules)
+	if len(result.Zones) > 0 {
+		zones := newTable("ZONE", "MEMBERS")
+		for _, zone := range result.Zones {
+			zones.add(zone.Name, abridge(zone.Members, zone.Prefixes, membersShownInTable, "none"))
+		}
+		a.stdout.linef("")
+		a.stdout.table(zones)
+	}
+	a.stdout.linef("\nValid: %s. Fast path %s, fallback %s.", describe(loaded), result.FastPath, result.Fallback)
+}
+
+func (a *app) printRules(rules []ruleResult) {
+	const longestList = 8
+	t := newTable("RULE", "MODE", "PORTS", "ALLOW")
+	for _, rule := range rules {
+		t.add(rule.Name, modeCell(rule.Mode), abridge(rule.Ports, len(rule.Ports), longestList, "none left by earlier rules"),
+			abridge(rule.Allow, len(rule.Allow), longestList, "only localhost"))
+	}
+	a.stdout.table(t)
+}
+
+// abridge lists the first few of total items.
+func abridge(items []string, total, most int, none string) string {
+	if total > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(items[:most], ", "), total-most)
+	}
+	return cmp.Or(strings.Join(items, ", "), none)
+}

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"encoding/json"
+	"net/netip"
+
+	"github.com/spf13/cobra"
+
+	"portguard/internal/events"
+)
+
+const eventTime = "2006-01-02T15:04:05.000Z07:00"
+
+func (a *app) eventsCommand() *cobra.Command {
+	return a.withOutputFlag(&cobra.Command{
+		Use:   "events",
+		Short: "Follow dropped and audited packets as they happen",
+		Long: `Print a line for each dropped or audited packet, from either layer, until interrupted.
+The kernel limits the rate, and a line says how many packets were left out.
+With -o json each line is one object. Several readers can follow at once.`,
+		Example: `  sudo portguard events
+  sudo portguard events -o json | jq -r 'select(.action == "drop").source'`,
+		Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return events.Follow(cmd.Context(), a.node(), a.source(), eventPrinter{a})
+		},
+	})
+}
+
+type eventPrinter struct{ *app }
+
+func (p eventPrinter) Following(guarded bool) {
+	if !guarded {
+		p.warnf("no policy is in the kernel, so there will be no event until one is applied")
+	}
+	p.stderr.linef("Following dropped and audited packets; Ctrl-C stops.")
+}
+
+func (p eventPrinter) Packet(e events.Packet) error {
+	if p.output.json {
+		return json.NewEncoder(p.stdout).Encode(e)
+	}
+	p.stdout.linef("%s %-5s %s %s > %s on %s rule %q (%s)", e.Time.Format(eventTime), e.Action, e.Protocol,
+		endpointText(e.Source, e.SourcePort), endpointText(e.Destination, e.DestinationPort), printable(e.Interface), e.Rule, e.Layer)
+	return p.stdout.err
+}
+
+func (p eventPrinter) LeftOut(e events.LeftOut) error {
+	if p.output.json {
+		return json.NewEncoder(p.stdout).Encode(e)
+	}
+	p.stdout.linef("%s %s left out", e.Time.Format(eventTime), plural(e.Packets, "more packet"))
+	return p.stdout.err
+}
+
+func endpointText(addr netip.Addr, port uint16) string {
+	if port == 0 {
+		return addr.String()
+	}
+	return netip.AddrPortFrom(addr, port).String()
+}

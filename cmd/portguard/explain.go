@@ -1,0 +1,102 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"portguard/internal/agent"
+	"portguard/internal/explain"
+	"portguard/internal/host"
+	"portguard/internal/policy"
+)
+
+func (a *app) explainCommand() *cobra.Command {
+	var from, port, link string
+	cmd := &cobra.Command{
+		Use:   "explain --from IP --port PORT",
+		Short: "Say what happens to a packet, and which rule and zone decide that",
+		Long: `Say what happens to a packet that opens a connection to this node, and which rule and
+zone decide that. It judges the policy in the kernel; with --config it judges that
+file, and needs no privileges. The exit status is 1 if the packet is dropped.`,
+		Example: `  sudo portguard explain --from 203.0.113.9 --port 10255/tcp
+  portguard explain --config new.yaml --from 10.9.0.4 --port 9100 --interface eth1`,
+		Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			packet, err := parsePacket(from, port, link)
+			if err != nil {
+				return usageError(cmd, err)
+			}
+			ruleset, err := a.policyToExplain(cmd.Context(), &packet)
+			if err != nil {
+				return err
+			}
+			answer := explain.Packet(ruleset, packet)
+			if err := a.show(answer, func() { a.printAnswer(answer) }); err != nil || answer.Verdict != policy.Drop {
+				return err
+			}
+			return errNo
+		},
+	}
+	cmd.Flags().StringVar(&from, "from", "", "the packet's source `IP`")
+	cmd.Flags().StringVar(&port, "port", "", "its destination `PORT`, such as 10255/tcp, 4789/udp or ip-proto-4")
+	cmd.Flags().StringVar(&link, "interface", "", "the `NAME` of the interface on which it arrives")
+	return a.withClusterFlag(a.withOutputFlag(cmd))
+}
+
+func parsePacket(from, port, link string) (policy.Packet, error) {
+	if from == "" || port == "" {
+		return policy.Packet{}, errors.New("give both --from and --port")
+	}
+	source, err := netip.ParseAddr(strings.Trim(from, " []"))
+	if err != nil {
+		return policy.Packet{}, fmt.Errorf("--from takes one address, such as 203.0.113.9, not %q", from)
+	}
+	ports, err := policy.ParsePorts(port)
+	if err != nil {
+		return policy.Packet{}, fmt.Errorf("--port: %w", err)
+	}
+	if ports.First != ports.Last {
+		return policy.Packet{}, fmt.Errorf("--port takes one port, not the range %s", ports)
+	}
+	return policy.Packet{Source: source.WithZone(""), Protocol: ports.Protocol, Port: ports.First, Interface: cmp.Or(link, source.Zone())}, nil
+}
+
+// policyToExplain also moves a packet on this host from an enslaved port to the interface on which IP receives it.
+func (a *app) policyToExplain(ctx context.Context, packet *policy.Packet) (*policy.Ruleset, error) {
+	if a.config != "" || a.cluster != nil {
+		loaded, err := a.filePolicy()
+		if err != nil {
+			return nil, err
+		}
+		return loaded.Ruleset, nil
+	}
+	loaded, err := a.kernelPolicy(ctx)
+	if errors.Is(err, agent.ErrNothingEnforced) {
+		return nil, fmt.Errorf("%w, or judge a file with --config", err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w\nto judge a file instead of the kernel, use --config", err)
+	}
+	if snapshot, err := host.Read(); err == nil && packet.Interface != "" {
+		if link := snapshot.Named(packet.Interface); link != nil {
+			packet.Interface = snapshot.Receiver(link).Name
+		} else {
+			a.warnf("this host has no interface %q", packet.Interface)
+		}
+	}
+	return loaded.Ruleset, nil
+}
+
+func (a *app) printAnswer(answer explain.Answer) {
+	colours := map[policy.Action]colour{policy.Pass: green, policy.Audited: yellow, policy.Drop: red}
+	a.stdout.linef("%s: %s.", a.stdout.paint(colours[answer.Verdict], string(answer.Verdict)), answer.Reason)
+	for _, note := range answer.Notes {
+		a.stdout.linef("%s.", note)
+	}
+}

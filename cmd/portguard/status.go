@@ -1,0 +1,100 @@
+package main
+
+import (
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"portguard/internal/agent"
+	"portguard/internal/policy"
+)
+
+func (a *app) statusCommand() *cobra.Command {
+	return a.withOutputFlag(&cobra.Command{
+		Use:   "status",
+		Short: "Show what the kernel enforces, against what is wanted",
+		Long: `Show what the kernel really enforces, against what is wanted, with or without the
+daemon. Ready means that the last good policy was read back from the kernel; in sync,
+that it is also the file's present one. The exit status is 1 if it is not ready.`,
+		Example: `  sudo portguard status
+  sudo portguard status -o json`,
+		Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			status, err := a.node().Status(cmd.Context(), a.source())
+			if err != nil {
+				return err
+			}
+			if err := a.show(status, func() { a.printStatus(status) }); err != nil || status.Ready {
+				return err
+			}
+			return errNo
+		},
+	})
+}
+
+func (a *app) printStatus(status *agent.Status) {
+	a.printSummary(status)
+	if len(status.Interfaces) > 0 {
+		links := newTable("INTERFACE", "FAST PATH", "NOTE")
+		for _, link := range status.Interfaces {
+			links.add(link.Name, link.FastPath, link.Reason)
+		}
+		a.stdout.linef("")
+		a.stdout.table(links)
+	}
+	if len(status.Rules) > 0 {
+		rules := newTable("RULE", "MODE", "DROPPED", "AUDITED")
+		for _, rule := range status.Rules {
+			rules.add(rule.Name, modeCell(rule.Mode), rule.Dropped, rule.Audited)
+		}
+		if status.HiddenPorts > 0 {
+			rules.add(policy.HiddenPorts, modeCell(policy.Enforce), status.HiddenPorts, 0)
+		}
+		a.stdout.linef("")
+		a.stdout.table(rules)
+	}
+	if len(status.Gaps)+len(status.Drift) > 0 {
+		gaps := newTable("GAP", "DETAIL")
+		for _, drift := range status.Drift {
+			gaps.add(cell{"drift", red}, drift)
+		}
+		for _, gap := range status.Gaps {
+			gaps.add(cell{gap.Name, yellow}, gap.Detail)
+		}
+		a.stdout.linef("")
+		a.stdout.table(gaps)
+	}
+}
+
+func (a *app) printSummary(status *agent.Status) {
+	out := a.stdout
+	answer := map[bool]string{true: out.paint(green, "yes"), false: out.paint(red, "no")}
+	out.linef("Ready:     %s", answer[status.Ready])
+	out.linef("In sync:   %s", answer[status.InSync])
+	label := "Reason:"
+	for line := range strings.Lines(status.Reason) {
+		out.linef("%-10s %s", label, printable(strings.TrimSpace(line)))
+		label = ""
+	}
+	if status.Policy != "" {
+		out.linef("Policy:    %s", printable(strings.TrimSpace(status.Policy+" "+status.Overrides.String())))
+	}
+	if status.Mode != "" {
+		out.linef("Mode:      %s", out.paint(modeCell(status.Mode).colour, string(status.Mode)))
+	}
+	if status.Trial != nil {
+		out.linef("Trial:     %s left to run `portguard confirm`", plural(status.Trial.SecondsLeft, "second"))
+	}
+	out.linef("Daemon:    %s", map[bool]string{true: "running", false: "not running"}[status.Daemon])
+	out.linef("Fallback:  %s", status.Fallback)
+	if status.Conntrack != nil {
+		out.linef("Conntrack: %d of %d entries", status.Conntrack.Entries, status.Conntrack.Limit)
+	}
+}
+
+func modeCell(mode policy.Mode) cell {
+	if mode == policy.Enforce {
+		return cell{string(mode), plain}
+	}
+	return cell{string(mode), yellow}
+}
