@@ -1,0 +1,139 @@
+//go:build apiserver
+
+package apiserver
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"portguard/internal/kube"
+	"portguard/internal/lab"
+	"portguard/internal/lab/labtest"
+	"portguard/internal/policy"
+)
+
+// follower is a kube.Cluster under test.
+type follower struct {
+	*kube.Cluster
+	t       *testing.T
+	logFile string
+}
+
+// follow starts a Cluster; by default as thisNode, with the shipped account.
+func follow(t *testing.T, options kube.Options) *follower {
+	t.Helper()
+	if options.Kubeconfig == "" {
+		options.Kubeconfig = shippedKubeconfig(t)
+	}
+	if options.Dial == nil {
+		options.Dial = control.DialContext
+	}
+	log := labtest.Keep(t, func() (*os.File, error) { return os.Create(filepath.Join(t.TempDir(), "log")) })
+	options.NodeName = thisNode
+	options.Logger = slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))
+	cluster, err := kube.Start(t.Context(), options)
+	labtest.Check(t, err)
+	f := &follower{cluster, t, log.Name()}
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("notes: %v\n%s", f.Notes(), f.log())
+		}
+	})
+	return f
+}
+
+func (f *follower) log() string {
+	text, _ := os.ReadFile(f.logFile)
+	return string(text)
+}
+
+func (f *follower) synced() *follower {
+	f.t.Helper()
+	ctx, cancel := context.WithTimeout(f.t.Context(), lab.Patience)
+	defer cancel()
+	labtest.Check(f.t, f.WaitForSync(ctx))
+	return f
+}
+
+// prefixes reads addresses and CIDRs.
+func prefixes(entries ...string) []netip.Prefix {
+	list := []netip.Prefix{}
+	for _, entry := range entries {
+		if ip, err := netip.ParseAddr(entry); err == nil {
+			entry = fmt.Sprintf("%s/%d", ip, ip.BitLen())
+		}
+		list = append(list, netip.MustParsePrefix(entry))
+	}
+	slices.SortFunc(list, netip.Prefix.Compare)
+	return list
+}
+
+// members looks up a well-known zone or a selector.
+func members(facts policy.Facts, name string) ([]netip.Prefix, bool) {
+	if list, known := facts.Zones[name]; known {
+		return list, true
+	}
+	list, known := facts.FromNodes[name]
+	return list, known
+}
+
+func (f *follower) check(name string, want []string) error {
+	if got, known := members(f.Facts(), name); !known || !slices.Equal(got, prefixes(want...)) {
+		return fmt.Errorf("%s is %v (known: %t), want %v", name, got, known, want)
+	}
+	return nil
+}
+
+// has checks a zone's members now.
+func (f *follower) has(name string, want ...string) {
+	f.t.Helper()
+	labtest.Check(f.t, f.check(name, want))
+}
+
+// gets waits until a zone has exactly these members.
+func (f *follower) gets(name string, want ...string) {
+	f.t.Helper()
+	labtest.Eventually(f.t, func() error { return f.check(name, want) })
+}
+
+func (f *follower) doesNotKnow(names ...string) {
+	f.t.Helper()
+	for _, name := range names {
+		if got, known := members(f.Facts(), name); known {
+			f.t.Fatalf("%s is known as %v", name, got)
+		}
+	}
+}
+
+// says waits for a note with every one of the phrases.
+func (f *follower) says(name string, phrases ...string) {
+	f.t.Helper()
+	matches := func(note kube.Note) bool {
+		return note.Name == name && !slices.ContainsFunc(phrases, func(p string) bool { return !strings.Contains(note.Detail, p) })
+	}
+	labtest.Eventually(f.t, func() error {
+		if !slices.ContainsFunc(f.Notes(), matches) {
+			return fmt.Errorf("no note %s with %q", name, phrases)
+		}
+		return nil
+	})
+}
+
+func (f *follower) saysNothing() {
+	f.t.Helper()
+	labtest.Eventually(f.t, func() error { return equal("notes", len(f.Notes()), 0) })
+}
+
+func equal[T comparable](what string, got, want T) error {
+	if got != want {
+		return fmt.Errorf("%s: got %v, want %v", what, got, want)
+	}
+	return nil
+}

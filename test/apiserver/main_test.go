@@ -1,0 +1,117 @@
+//go:build apiserver
+
+// Package apiserver tests the Kubernetes zones against a real kube-apiserver and etcd. The tests share
+// one control plane, and reach it with the service account and RBAC of deploy/kubernetes.
+package apiserver
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"portguard/internal/lab"
+	"portguard/internal/lab/labtest"
+	"portguard/test/apiserver/controlplane"
+)
+
+const (
+	apiAddress = "192.0.2.1"
+	thisNode   = "node1"
+)
+
+var (
+	control         *lab.Namespace
+	api             *controlplane.ControlPlane
+	adminKubeconfig string
+	// shippedToken is that of the shipped service account.
+	shippedToken string
+)
+
+func TestMain(m *testing.M) {
+	if err := withControlPlane(m.Run); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func withControlPlane(run func() int) error {
+	dir, err := os.MkdirTemp("", "portguard-apiserver-")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(dir) }()
+	if control, err = lab.NewNamespace(); err != nil {
+		return err
+	}
+	if err := control.Address("lo", apiAddress+"/32"); err != nil {
+		return err
+	}
+	api, err = controlplane.Start(context.Background(), control, controlplane.Options{
+		Dir: dir, Advertise: netip.MustParseAddr(apiAddress),
+		// No controller makes the accounts that pods need, or takes the not-ready taint off again.
+		APIServerFlags: []string{"--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"},
+	})
+	if err != nil {
+		return err
+	}
+	defer api.Stop()
+	if adminKubeconfig, err = api.Kubeconfig("tester", "system:masters"); err != nil {
+		return err
+	}
+	if _, err := kubectl("apply", "--validate=false", "-f", "../../deploy/kubernetes/portguard.yaml"); err != nil {
+		return err
+	}
+	if shippedToken, err = kubectl("create", "token", "portguard", "--namespace=kube-system", "--duration=2h"); err != nil {
+		return err
+	}
+	if run() != 0 {
+		return errors.New("tests failed")
+	}
+	return nil
+}
+
+func kubectl(args ...string) (string, error) {
+	var stdout, stderr bytes.Buffer
+	cmd := exec.Command(filepath.Join(os.Getenv(controlplane.BinVariable), "kubectl"), args...)
+	cmd.Env = []string{"KUBECONFIG=" + adminKubeconfig, "HOME=" + filepath.Dir(adminKubeconfig)}
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	if err := control.Run(cmd); err != nil {
+		return "", fmt.Errorf("kubectl %s: %w: %s", args[0], err, &stderr)
+	}
+	return strings.TrimSpace(stdout.String()), nil
+}
+
+// writeKubeconfig writes one that logs in with a token.
+func writeKubeconfig(t testing.TB, path, token string) string {
+	t.Helper()
+	labtest.Check(t, os.WriteFile(path, fmt.Appendf(nil, `{current-context: c, contexts: [{name: c, context: {cluster: c, user: c}}],
+  clusters: [{name: c, cluster: {server: %q, certificate-authority: %q}}], users: [{name: c, user: {token: %q}}]}`,
+		api.URL(), api.CAFile, token), 0o600))
+	return path
+}
+
+func shippedKubeconfig(t testing.TB) string {
+	t.Helper()
+	return writeKubeconfig(t, filepath.Join(t.TempDir(), "kubeconfig"), shippedToken)
+}
+
+// stopAPI kills the API server, and returns what starts it again. The end of the test does so at the latest.
+func stopAPI(t testing.TB) (start func(flags ...string)) {
+	api.StopAPIServer()
+	stopped := true
+	start = func(flags ...string) {
+		if stopped {
+			stopped = false
+			labtest.Check(t, api.StartAPIServer(context.Background(), flags...))
+		}
+	}
+	t.Cleanup(func() { start() })
+	return start
+}
