@@ -1,0 +1,151 @@
+package conformance
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"testing"
+
+	"portguard/internal/policy"
+)
+
+var seed = flag.Uint64("seed", 1, "seed of the differential test's policies and packets")
+
+// dice makes one random policy, and then packets that fall on its edges.
+type dice struct {
+	*rand.Rand
+	sources []netip.Addr
+	ports   []policy.PortRange
+}
+
+func pick[T any](d *dice, choices ...T) T { return choices[d.IntN(len(choices))] }
+
+func several[T any](d *dice, least, most int, one func() T) []T {
+	items := make([]T, least+d.IntN(most-least+1))
+	for i := range items {
+		items[i] = one()
+	}
+	return items
+}
+
+// address is near others often enough for prefixes to nest, touch and share all but their last bits.
+func (d *dice) address() netip.Addr {
+	bytes := pick(d, ip("32.0.0.0"), ip("200.0.0.0"), ip("2001:db8::"), ip("fd99::")).AsSlice()
+	for range d.IntN(4) {
+		bytes[pick(d, 1+d.IntN(len(bytes)-1), len(bytes)-1)] = pick(d, 1, 0x7f, 0x80, 0xff, byte(d.Uint32()))
+	}
+	addr, _ := netip.AddrFromSlice(bytes)
+	return addr
+}
+
+func (d *dice) entry() string {
+	addr := d.address()
+	prefix, _ := addr.Prefix(pick(d, addr.BitLen(), addr.BitLen()-d.IntN(9), 8+d.IntN(addr.BitLen()-8)))
+	first, last := endsOf(prefix)
+	text := prefix.String()
+	if d.IntN(4) == 0 {
+		first, text = addr, addr.String()+"-"+last.String()
+	}
+	d.sources = append(d.sources, first.Prev(), first, addr, last, last.Next())
+	return text
+}
+
+func (d *dice) portRange() string {
+	first := uint16(pick(d, 1, 250, 10250, 65520) + d.IntN(8))
+	r := policy.PortRange{Protocol: pick(d, policy.TCP, policy.TCP, policy.UDP, policy.SCTP), First: first, Last: first + uint16(d.IntN(9))}
+	if d.IntN(8) == 0 {
+		r = policy.PortRange{Protocol: pick[policy.Protocol](d, 4, 47, 253)}
+	}
+	d.ports = append(d.ports, r)
+	return r.String()
+}
+
+type object = map[string]any
+
+// policy returns a policy, without its version.
+func (d *dice) policy() string {
+	zones, names := object{}, []string{}
+	for i := range 1 + d.IntN(6) {
+		zone := object{"cidrs": several(d, 1, 8, d.entry)}
+		if d.IntN(2) == 0 {
+			zone["except"] = several(d, 1, 3, d.entry)
+		}
+		if d.IntN(3) == 0 {
+			zone["via"] = several(d, 1, 2, func() string { return pick(d, "eth0", "eth1", "eth*", "tun0", "t*", "absent0") })
+		}
+		names = append(names, fmt.Sprint("zone", i))
+		zones[names[i]] = zone
+	}
+	var rules []object
+	for i := range 1 + d.IntN(8) {
+		allow := several(d, 0, 4, func() string { return pick(d, pick(d, names...), pick(d, names...), d.entry()) })
+		if d.IntN(10) == 0 {
+			allow = []string{"any"}
+		}
+		rules = append(rules, object{
+			"name": fmt.Sprint("rule", i), "allow": allow, "mode": pick(d, "enforce", "enforce", "enforce", "audit"),
+			// The port of its own keeps the rule from being refused as one that can never match.
+			"ports": append(several(d, 1, 3, d.portRange), fmt.Sprint(5000+i)),
+		})
+	}
+	zonesText, _ := json.Marshal(zones)
+	rulesText, _ := json.Marshal(rules)
+	return fmt.Sprintf("zones: %s\nrules: %s\n", zonesText, rulesText)
+}
+
+func (d *dice) packet() packet {
+	from, r := pick(d, d.sources...), pick(d, d.ports...)
+	p := packet{from: from, to: familyOf(from).node, protocol: r.Protocol, port: pick(d, r.First-1, r.First, r.First, r.Last, r.Last, r.Last+1)}
+	if d.IntN(10) == 0 {
+		p.protocol = pick(d, policy.TCP, policy.UDP, policy.SCTP)
+	}
+	return p
+}
+
+// judged returns a probe with the reference's verdict on it.
+func judged(ruleset *policy.Ruleset, w *wire, p packet, hidden bool) want {
+	verdict := ruleset.Judge(policy.Packet{Source: p.from, Protocol: p.protocol, Port: p.port, Interface: w.name, PortsHidden: hidden})
+	switch {
+	case hidden && verdict.Action == policy.Drop:
+		return w.hiding(p).droppedBy(policy.HiddenPorts)
+	case hidden:
+		return w.hiding(p).passes()
+	case verdict.Action == policy.Pass:
+		return w.carries(p).passes()
+	}
+	return want{w.carries(p), verdict.Action, []string{verdict.Rule.Name}}
+}
+
+// Every layer gets the same policies and packets, so agreeing with the reference is agreeing with each other.
+func TestLayersAgreeWithTheReference(t *testing.T) {
+	withFrames(t, func(n *node, eth0 *wire) {
+		wires := []*wire{eth0, n.tap("eth1"), n.tun("tun0")}
+		texts := make([]string, effort(20, 4))
+		wants := make([][]want, len(texts))
+		tally := map[policy.Action]int{}
+		for i := range texts {
+			d := &dice{Rand: rand.New(rand.NewPCG(*seed, uint64(i)))}
+			texts[i] = d.policy()
+			ruleset := n.compile(texts[i])
+			for range effort(100, 50) {
+				p := d.packet()
+				w := judged(ruleset, pick(d, wires...), p, p.protocol.HasPorts() && d.IntN(15) == 0)
+				wants[i] = append(wants[i], w)
+				tally[w.action]++
+			}
+			n.unguarded(wants[i]...)
+		}
+		if len(tally) != 3 {
+			n.t.Fatalf("the packets do not meet every verdict: %v", tally)
+		}
+		for i, text := range texts {
+			n.apply(text)
+			if n.expect(wants[i]...); n.t.Failed() {
+				n.t.Fatalf("with -seed %d, under policy %d:\n%s", *seed, i, text)
+			}
+		}
+		n.t.Logf("verdicts: %v", tally)
+	})
+}
