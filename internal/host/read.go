@@ -12,6 +12,7 @@ import (
 
 // alwaysLocal can be delivered locally whatever the addresses and routes say.
 var alwaysLocal = []netip.Prefix{
+	netip.MustParsePrefix("0.0.0.0/32"), // From 0.0.0.0 too, it is delivered as a broadcast.
 	netip.MustParsePrefix("127.0.0.0/8"),
 	netip.MustParsePrefix("224.0.0.0/4"),
 	netip.MustParsePrefix("255.255.255.255/32"),

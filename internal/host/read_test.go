@@ -181,7 +181,7 @@ func TestLocalHoldsWhatTheKernelDelivers(t *testing.T) {
 			got = append(got, prefix.String())
 		}
 	}
-	want := strings.Fields(`10.0.0.5/32 10.0.0.255/32 10.7.0.1/32 127.0.0.0/8 127.0.0.1/32 127.255.255.255/32 198.51.100.0/24
+	want := strings.Fields(`0.0.0.0/32 10.0.0.5/32 10.0.0.255/32 10.7.0.1/32 127.0.0.0/8 127.0.0.1/32 127.255.255.255/32 198.51.100.0/24
 		224.0.0.0/4 255.255.255.255/32 ::1/128 2001:db8:1::/48 fd00::/128 fd00::5/128 fd00:d::1/128 ff00::/8`)
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("Local (-want +got):\n%s", diff)

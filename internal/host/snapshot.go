@@ -13,7 +13,7 @@ type Snapshot struct {
 	Interfaces []Interface
 	// Local holds every destination that the kernel delivers locally, sorted and masked: each address
 	// (also one that is tentative or on a link that is down), the local, broadcast and anycast routes
-	// of the local table, 127.0.0.0/8, ::1, the limited broadcast address and both multicast ranges.
+	// of the local table, 127.0.0.0/8, ::1, 0.0.0.0, the limited broadcast address and both multicast ranges.
 	Local []netip.Prefix
 	// Forwarded holds the IPVS services on Service addresses, sorted. They look local and are not.
 	Forwarded []Service
