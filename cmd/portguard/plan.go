@@ -1,0 +1,160 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"portguard/internal/agent"
+	"portguard/internal/host"
+	"portguard/internal/plan"
+	"portguard/internal/policy"
+)
+
+type planResult struct {
+	Changes  []plan.Change    `json:"changes"`
+	Settings []string         `json:"settings"`
+	Cuts     []plan.Cut       `json:"cuts"`
+	Warnings []policy.Problem `json:"warnings"`
+	Notes    []string         `json:"notes"`
+}
+
+func (a *app) planCommand() *cobra.Command {
+	return a.withClusterFlag(a.withOutputFlag(&cobra.Command{
+		Use:   "plan",
+		Short: "Show what a policy would change, and which connections it would cut",
+		Long: `Compare a policy with the one in the kernel: the ports that it would guard or open,
+the sources that would gain or lose access, and the live connections that it would cut.
+It changes nothing.
+
+The exit status is 1 if a connection would be cut.`,
+		Example: `  sudo portguard plan --config new.yaml
+  sudo portguard plan --mode enforce`,
+		Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			result, err := a.plan(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return cmp.Or(a.show(result, func() { a.printPlan(result) }), noIf(len(result.Cuts) > 0))
+		},
+	}))
+}
+
+func (a *app) plan(ctx context.Context) (*planResult, error) {
+	after, err := a.filePolicy()
+	if err != nil {
+		return nil, err
+	}
+	before := noPolicy
+	if loaded, err := a.kernelPolicy(ctx); err == nil {
+		before = loaded.Ruleset
+	} else if !errors.Is(err, agent.ErrNothingEnforced) {
+		return nil, fmt.Errorf("cannot read the policy in the kernel, to compare with: %w", err)
+	}
+	snapshot, err := host.Read()
+	if err != nil {
+		return nil, err
+	}
+	if err := snapshot.CheckVia(after.Ruleset); err != nil {
+		return nil, err
+	}
+	cuts, notes, err := plan.Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
+	if err != nil {
+		return nil, err
+	}
+	if len(after.Ruleset.Waiting) > 0 {
+		notes = append(notes, "rules that wait for Kubernetes count as auditing here; they will enforce, and may cut more, once it answers")
+	}
+	result := &planResult{
+		Changes: plan.Changes(before, after.Ruleset), Settings: plan.Settings(before, after.Ruleset), Cuts: cuts, Notes: orEmpty(notes),
+		Warnings: orEmpty(slices.Concat(after.Ruleset.Warnings, plan.ViaWarnings(after.Ruleset, snapshot))),
+	}
+	a.warnEach(slices.Concat(textsOf(result.Warnings), result.Notes))
+	return result, nil
+}
+
+func (a *app) printPlan(result *planResult) {
+	if len(result.Changes) == 0 {
+		a.stdout.linef("No port or source changes.")
+	} else {
+		t := newTable("PORTS", "RULE", "CHANGE")
+		for _, change := range result.Changes {
+			ports, rule := abridge(change.Ports, len(change.Ports), 4, "-"), cmp.Or(change.After.Rule, change.Before.Rule)
+			for _, effect := range effectsOf(change) {
+				t.add(ports, rule, effect)
+				ports, rule = "", ""
+			}
+		}
+		a.stdout.table(t)
+	}
+	for _, setting := range result.Settings {
+		a.stdout.linef("%s", printable(setting))
+	}
+	a.stdout.linef("")
+	a.printCuts(result.Cuts)
+}
+
+func effectsOf(change plan.Change) []cell {
+	var effects []cell
+	allowed := abridge(change.After.Allow, len(change.After.Allow), 4, "localhost")
+	switch before, after := change.Before.State, change.After.State; {
+	case before == after:
+	case after == plan.Enforced:
+		effects = append(effects, cell{"closed to all but " + allowed, green})
+	case before == plan.Enforced && after == plan.Audited:
+		effects = append(effects, cell{"opened to anyone, and audited", red})
+	case before == plan.Enforced:
+		effects = append(effects, cell{"opened to anyone", red})
+	case after == plan.Audited:
+		effects = append(effects, cell{"still open; audited for all but " + allowed, plain})
+	default:
+		effects = append(effects, cell{"still open; no longer audited", plain})
+	}
+	for _, sources := range change.Gained {
+		effects = append(effects, cell{"now allows " + sourcesText(sources), yellow})
+	}
+	for _, sources := range change.Lost {
+		effects = append(effects, cell{"no longer allows " + sourcesText(sources), yellow})
+	}
+	return effects
+}
+
+func sourcesText(sources plan.Sources) string {
+	const shown = 3
+	text := abridge(textsOf(sources.Prefixes[:min(shown, len(sources.Prefixes))]), len(sources.Prefixes), shown, "")
+	if len(sources.Via) > 0 {
+		return text + " via " + strings.Join(sources.Via, ", ")
+	}
+	return text
+}
+
+func (a *app) printCuts(cuts []plan.Cut) {
+	const shown = 40
+	if len(cuts) == 0 {
+		a.stdout.linef("No live connection would be cut.")
+		return
+	}
+	a.stdout.linef("%s would be cut:\n", a.stdout.paint(red, plural(len(cuts), "live connection")))
+	t := newTable("PEER", "INTERFACE", "PORT", "PROCESS", "RULE")
+	for _, cut := range cuts[:min(shown, len(cuts))] {
+		var forwardsTo []string
+		if cut.ForwardedTo.IsValid() {
+			forwardsTo = []string{cut.ForwardedTo.String()}
+		}
+		t.add(endpointText(cut.Peer.Addr(), cut.Peer.Port()), cmp.Or(cut.Interface, "-"), cut.Port, ownerText(cut.Process, forwardsTo), cut.Rule)
+	}
+	a.stdout.table(t)
+	if len(cuts) > shown {
+		a.stdout.linef("and %d more; -o json lists them all", len(cuts)-shown)
+	}
+	if i := slices.IndexFunc(cuts, func(cut plan.Cut) bool { return cut.SSH }); i >= 0 {
+		a.stdout.linef("\n%s Allow %s in the rule %q, or `portguard apply` will refuse.",
+			a.stdout.paint(red, "That includes SSH."), cuts[i].Peer.Addr(), cuts[i].Rule)
+	}
+}

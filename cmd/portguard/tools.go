@@ -1,0 +1,54 @@
+package main
+
+// This file holds what scan, init, plan, suggest and probe share.
+
+import (
+	"fmt"
+	"strings"
+
+	"portguard/internal/host"
+	"portguard/internal/policy"
+)
+
+// noPolicy stands for a kernel that holds nothing.
+var noPolicy = &policy.Ruleset{Mode: policy.Disabled}
+
+// namesPolicy reports whether the flags ask about a policy other than the one in the kernel.
+func (a *app) namesPolicy() bool { return a.config != "" || a.cluster != nil || a.overrides.Mode != "" }
+
+func (a *app) warnEach(notes []string) {
+	for _, note := range notes {
+		a.warnf("%s", printable(note))
+	}
+}
+
+// noIf turns an answer that has been printed into the exit status.
+func noIf(no bool) error {
+	if no {
+		return errNo
+	}
+	return nil
+}
+
+// ownerText names a process, where the traffic is sent on to, or both.
+func ownerText(process host.Process, forwardsTo []string) string {
+	var words []string
+	if process.PID != 0 {
+		words = append(words, fmt.Sprintf("%s[%d]", printable(process.Name), process.PID))
+	}
+	if len(forwardsTo) > 0 {
+		words = append(words, "to "+abridge(forwardsTo, len(forwardsTo), 1, ""))
+	}
+	if len(words) == 0 {
+		return "-"
+	}
+	return strings.Join(words, " ")
+}
+
+func textsOf[T fmt.Stringer](values []T) []string {
+	texts := make([]string, len(values))
+	for i, value := range values {
+		texts[i] = value.String()
+	}
+	return texts
+}
