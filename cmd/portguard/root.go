@@ -53,6 +53,7 @@ func (a *app) commands() []*cobra.Command {
 		a.probeCommand(),
 		a.profilesCommand(),
 		a.healthRelayCommand(),
+		a.demoCommand(),
 		a.versionCommand(),
 		a.completionCommand(),
 		a.manCommand(),
