@@ -10,8 +10,17 @@ import (
 	"go.yaml.in/yaml/v4"
 )
 
-// maxExpandedBytes bounds a document with each alias replaced by what it stands for.
-const maxExpandedBytes = 2 * MaxPolicyBytes
+const (
+	// maxExpandedBytes bounds a document with each alias replaced by what it stands for.
+	maxExpandedBytes = 2 * MaxPolicyBytes
+	// maxListItems leaves room for rules and comments beside the most addresses allowed.
+	maxListItems = MaxPrefixes + MaxPrefixes/10
+)
+
+// noBreakSpace comes with text copied from a web page. YAML takes it for a letter.
+const noBreakSpace = "\u00a0"
+
+var separatingSpaces = regexp.MustCompile(`(?m)(^|[:-])[ \x{a0}]+`)
 
 // document returns the root of the one YAML document in raw, or nil after reporting why there is none.
 // Values stay as they were written: YAML's reading of 010 or 1:30 as numbers never applies.
@@ -30,6 +39,13 @@ func (r *reader) document(raw []byte) *yaml.Node {
 	text = strings.ToValidUTF8(text, "\ufffd")
 	if json.Valid([]byte(text)) {
 		text = jsonAsYAML(text)
+	} else if strings.Contains(text, noBreakSpace) {
+		text = separatingSpaces.ReplaceAllStringFunc(text, strings.NewReplacer(noBreakSpace, " ").Replace)
+	}
+	// The parser needs hundreds of bytes for each item, however short, so count them first.
+	if strings.Count(text, ",")+strings.Count(text, "- ") > maxListItems {
+		r.failf(start, "the file lists more than the limit of 1,000,000 entries: use port ranges and shorter prefixes")
+		return nil
 	}
 	roots, err := loadDocuments(text)
 	switch {
@@ -77,6 +93,8 @@ func loadDocuments(text string) ([]*yaml.Node, error) {
 	return roots, nil
 }
 
+var slashComment = regexp.MustCompile(`(?m)^\s*//`)
+
 func (r *reader) syntaxMistake(text string, err error) {
 	at, message := Position{r.path, 1, 1}, err.Error()
 	if cause, ok := errors.AsType[*yaml.LoadError](err); ok {
@@ -95,6 +113,10 @@ func (r *reader) syntaxMistake(text string, err error) {
 	switch {
 	case strings.Contains(line[:len(line)-len(strings.TrimLeft(line, " \t"))], "\t"):
 		fix = "indent with spaces, not tabs"
+	case strings.HasPrefix(line, "```"):
+		fix = "remove the ``` lines"
+	case slashComment.MatchString(text):
+		fix = "a comment starts with #, not with //"
 	case strings.HasSuffix(trim(line), "::"):
 		fix = "quote an address that ends in ::"
 	case strings.Contains(line, "*"):

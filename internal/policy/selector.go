@@ -1,6 +1,8 @@
 package policy
 
 import (
+	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -38,7 +40,6 @@ func (r *reader) labels(n *yaml.Node, what string) map[string]string {
 
 // selector reads a label selector: its text, a list of requirements, or a mapping of labels that must all match.
 func (r *reader) selector(n *yaml.Node, what string) (string, labels.Selector) {
-	const longest = 4096
 	before := r.failures
 	var terms []string
 	if n.Kind == yaml.MappingNode {
@@ -53,20 +54,30 @@ func (r *reader) selector(n *yaml.Node, what string) (string, labels.Selector) {
 	if r.failures > before {
 		return "", labels.Nothing()
 	}
-	if text == "" || len(text) > longest {
-		r.failf(r.at(n), "`%s` needs a label selector of at most %d bytes, such as tier=control-plane", what, longest)
-		return "", labels.Nothing()
-	}
-	selector, err := labels.Parse(text)
+	selector, err := parseSelector(text)
 	if err != nil {
-		r.failf(r.at(n), "bad label selector %s: write it as for `kubectl get nodes -l`, such as tier=control-plane: %s",
-			quote(text), quote(err.Error()))
+		r.failf(r.at(n), "`%s` %v", what, err)
 		return "", labels.Nothing()
-	}
-	if !satisfiable(selector) {
-		r.failf(r.at(n), "no node can match %s, since a comma means \"and\": for \"or\", write `key in (a, b)`", quote(text))
 	}
 	return text, selector
+}
+
+func parseSelector(text string) (labels.Selector, error) {
+	const longest = 4096
+	if len(text) > longest {
+		return nil, fmt.Errorf("is longer than %d bytes: give the nodes a label in common", longest)
+	}
+	selector, err := labels.Parse(text)
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("has a bad label selector %s (%s): write it as for `kubectl get nodes -l`, such as tier=control-plane",
+			quote(text), quote(err.Error()))
+	case selector.Empty():
+		return nil, errors.New("needs a label selector, such as tier=control-plane")
+	case !satisfiable(selector):
+		return nil, fmt.Errorf("is %s, which no node can match: a comma means \"and\"; for \"or\", write `key in (a, b)`", quote(text))
+	}
+	return selector, nil
 }
 
 // satisfiable reports whether some node could match. Keys are independent, and for each key only

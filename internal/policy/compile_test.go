@@ -1,0 +1,237 @@
+package policy
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func knownCluster() Facts {
+	return Facts{
+		Zones: map[string][]netip.Prefix{
+			ZoneNodes:        prefixes("10.0.0.5/32", "10.0.0.6/32"),
+			ZoneControlPlane: prefixes("172.16.0.1/32"),
+			ZonePods:         prefixes("10.244.0.0/16"),
+			ZoneServices:     prefixes("10.96.0.0/12"),
+		},
+		FromNodes:   map[string][]netip.Prefix{"role=storage": prefixes("10.0.0.6/32")},
+		Labels:      map[string]string{"tier": "worker"},
+		LabelsKnown: true,
+	}
+}
+
+// onePortPerZone gives each well-known zone a port, so that verdicts show its members.
+const onePortPerZone = `
+rules:
+- {name: cluster, ports: 1, allow: cluster}
+- {name: nodes, ports: 2, allow: nodes}
+- {name: control-plane, ports: 3, allow: control-plane}
+- {name: pods, ports: 4, allow: pods}
+- {name: services, ports: 5, allow: services}
+`
+
+func TestFirstRuleDecides(t *testing.T) {
+	rs := compile(t, `
+zones: {office: [10.0.0.0/24]}
+rules:
+- {name: public, ports: [22], allow: [any]}
+- {name: local, ports: [23], allow: []}
+- {name: watch, ports: [24], allow: [office], mode: audit}
+- {name: rest, ports: [20-30, 53/udp, 9/sctp, ip-proto-4], allow: [office, 198.51.100.1, "fd00::1"]}
+`, Facts{})
+	wantVerdicts(t, rs,
+		"pass 203.0.113.9 22", "drop 10.0.0.1 23", "pass 10.0.0.1 23 lo", "audit 198.51.100.1 24", "pass 10.0.0.1 24",
+		"drop 203.0.113.9 20", "drop 203.0.113.9 30", "pass 203.0.113.9 31", "pass 203.0.113.9 20/udp",
+		"drop 203.0.113.9 53/udp", "drop 203.0.113.9 9/sctp", "drop 203.0.113.9 ip-proto-4", "pass 10.0.0.1 ip-proto-4",
+		"pass 198.51.100.1 25", "pass fd00::1 25", "drop fd00::2 25", "drop ::ffff:10.0.0.1 25")
+	if got := portSet(rs.Rules[3].Ports).String(); got != "ip-proto-4, 20-21/tcp, 25-30/tcp, 53/udp and 9/sctp" {
+		t.Errorf("the last rule keeps %s", got)
+	}
+}
+
+func TestPolicyModes(t *testing.T) {
+	wantVerdicts(t, compile(t, "mode: audit\nrules: {name: a, ports: 1, allow: [], mode: enforce}", Facts{}), "audit 10.0.0.1 1")
+	for _, text := range []string{"", "profiles: kubernetes", aRule + "fastPath: none\nfallback: none"} {
+		p := mustParse(t, v1+"mode: disabled\n"+text, nil)
+		if rs := mustCompile(t, p, Facts{}); rs.Mode != Disabled || len(rs.Rules) > 0 {
+			t.Errorf("got %+v", rs)
+		}
+		overridden := *p
+		overridden.Mode = Enforce
+		if _, err := Compile(&overridden, Facts{}); err == nil {
+			t.Errorf("%q can be enforced by a flag", text)
+		}
+	}
+}
+
+func TestWellKnownZonesFromTheFile(t *testing.T) {
+	for zones, want := range map[string][]string{
+		"cluster: 10.0.0.1": {"pass 10.0.0.1 1", "pass 10.0.0.1 2", "pass 10.0.0.1 3", "pass 10.0.0.1 4", "drop 10.0.0.1 5"},
+		"cluster: 10.0.0.1, nodes: [], pods: 10.0.0.4": {
+			"drop 10.0.0.1 2", "drop 10.0.0.1 3", "drop 10.0.0.1 4", "pass 10.0.0.4 4", "pass 10.0.0.4 1", "pass 10.0.0.1 1",
+		},
+		"cluster: 10.0.0.1, pods: 10.0.0.4":             {"pass 10.0.0.1 2", "drop 10.0.0.4 2"},
+		"nodes: 10.0.0.2, pods: [], services: 10.0.0.5": {"pass 10.0.0.2 1", "pass 10.0.0.2 3", "drop 10.0.0.2 4", "pass 10.0.0.5 1"},
+		"cluster: [], control-plane: 10.0.0.3":          {"pass 10.0.0.3 1", "drop 10.0.0.3 2", "pass 10.0.0.3 3"},
+		"cluster: 10.0.0.1, nodes: {via: eth1}":         {"pass 10.0.0.1 2 eth1", "drop 10.0.0.1 2", "drop 10.0.0.1 3", "pass 10.0.0.1 1"},
+	} {
+		t.Run(zones, func(t *testing.T) {
+			// Facts that were saved while Kubernetes was on must not count.
+			rs := compile(t, "zones: {"+zones+"}"+onePortPerZone, knownCluster())
+			wantVerdicts(t, rs, append(want, "drop 10.244.0.9 1")...)
+		})
+	}
+}
+
+func TestKubernetesAddsToTheFile(t *testing.T) {
+	rs := compile(t, `
+kubernetes: true
+zones:
+  cluster: 192.0.2.1
+  nodes: {cidrs: 192.0.2.2, except: 10.0.0.6}
+  control-plane: 192.0.2.3
+  storage: {fromNodes: role=storage, via: eth1}`+onePortPerZone+"- {name: storage, ports: 6, allow: storage}", knownCluster())
+	wantVerdicts(t, rs,
+		"pass 192.0.2.1 1", "pass 10.0.0.5 1", "pass 172.16.0.1 1", "pass 10.244.1.7 1", "pass 10.96.0.1 1", "drop 10.0.0.6 1",
+		"pass 192.0.2.2 2", "pass 10.0.0.5 2", "pass 172.16.0.1 2", "pass 192.0.2.3 2", "drop 10.244.1.7 2", "drop 192.0.2.1 2",
+		"pass 172.16.0.1 3", "drop 10.0.0.5 3", "drop 192.0.2.1 4",
+		"pass 10.0.0.6 6 eth1", "drop 10.0.0.6 6", "drop 10.0.0.5 6 eth1")
+	i := slices.IndexFunc(rs.Zones, func(z ResolvedZone) bool { return z.Name == ZoneNodes })
+	if got := prefixText(rs.Zones[i].Members); got != "10.0.0.5/32 172.16.0.1/32 192.0.2.2/31" || len(rs.Waiting) > 0 {
+		t.Errorf("nodes is %s; waiting for %v", got, rs.Waiting)
+	}
+}
+
+func TestEachPartKeepsItsViaUnderTheOuterZones(t *testing.T) {
+	rs := compile(t, `
+zones:
+  cluster: {cidrs: 10.0.9.0/24, except: [10.0.0.7, 10.244.7.0/24], via: ["eth*", wg0]}
+  nodes: {cidrs: 10.0.0.0/24, via: [eth1, "wg*", bond0]}
+  pods: 10.244.0.0/16
+  services: {cidrs: 10.96.0.0/12, via: lo2}`+onePortPerZone, Facts{})
+	wantVerdicts(t, rs,
+		"pass 10.0.0.1 1 eth1", "pass 10.0.0.1 1 wg0", "drop 10.0.0.1 1 eth0", "drop 10.0.0.1 1 wg1", "drop 10.0.0.1 1 bond0",
+		"pass 10.244.0.1 1 eth0", "drop 10.244.0.1 1 cni0", "drop 10.244.7.1 1", "drop 10.0.0.7 1 eth1", "drop 10.96.0.1 1 lo2", "drop 10.96.0.1 1",
+		"pass 10.0.0.7 2 bond0", "pass 10.244.7.1 4 cni0")
+	wantProblems(t, rs.Warnings, `7:3: the zone "services" never counts as part of "cluster"`)
+}
+
+func TestRulesAuditUntilTheirZonesAreKnown(t *testing.T) {
+	without := func(zones ...string) Facts {
+		facts := knownCluster()
+		for _, zone := range zones {
+			delete(facts.Zones, zone)
+		}
+		return facts
+	}
+	emptied := func(zone string) Facts {
+		facts := knownCluster()
+		facts.Zones[zone] = prefixes()
+		return facts
+	}
+	for name, c := range map[string]struct {
+		zones            string
+		facts            Facts
+		auditing, advice string
+	}{
+		"no list":                   {"", Facts{}, "cluster nodes control-plane pods services", "reach the API"},
+		"no list, some in the file": {"cluster: 10.0.0.0/8", Facts{}, "cluster nodes control-plane pods services", "reach the API"},
+		"no control plane list":     {"", without(ZoneControlPlane), "cluster nodes control-plane", `"control-plane"`},
+		"no list of pods":           {"pods: 10.244.0.0/16", without(ZonePods), "cluster pods", "reach the API"},
+		"no pod range":              {"", emptied(ZonePods), "cluster pods", "zones.pods"},
+		"pods in the file":          {"pods: 10.244.0.0/16", emptied(ZonePods), "", ""},
+		"no pods, says the file":    {"pods: []", emptied(ZonePods), "", ""},
+		"pods from cluster":         {"cluster: 10.0.0.0/8", emptied(ZonePods), "", ""},
+		"no ServiceCIDR":            {"", emptied(ZoneServices), "", ""},
+		"no Node yet":               {"", emptied(ZoneNodes), "", ""},
+		"a new selector":            {"services: {fromNodes: a=b}", knownCluster(), "cluster services", `"services"`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rs := compile(t, "kubernetes: true\nzones: {"+c.zones+"}"+onePortPerZone, c.facts)
+			var auditing []string
+			for _, rule := range rs.Rules {
+				if rule.Mode == Audit && rule.AuditReason != "" {
+					auditing = append(auditing, rule.Name)
+				}
+			}
+			waiting := strings.Join(rs.Waiting, "\n")
+			if strings.Join(auditing, " ") != c.auditing || !strings.Contains(waiting, c.advice) || (waiting == "") != (c.advice == "") {
+				t.Errorf("auditing: %v; waiting: %s", auditing, waiting)
+			}
+		})
+	}
+	wantVerdicts(t, compile(t, "kubernetes: true"+onePortPerZone, emptied(ZoneControlPlane)), "pass 10.0.0.5 3", "drop 10.244.0.1 3")
+}
+
+func TestEtcdNeedsListedMembers(t *testing.T) {
+	for _, zones := range []string{"", "cluster: 10.0.0.0/16", "nodes: []", "nodes: {fromNodes: role=storage}"} {
+		rs := compile(t, "kubernetes: true\nprofiles: kubernetes\nzones: {"+zones+"}", knownCluster())
+		wantVerdicts(t, rs, "audit 203.0.113.9 2380", "drop 203.0.113.9 10250")
+		wantProblems(t, rs.Warnings, `3:11: the rule "etcd/members" only audits...zones.control-plane`)
+		if len(rs.Waiting) > 0 {
+			t.Errorf("the node waits for %v", rs.Waiting)
+		}
+	}
+	for _, zones := range []string{"nodes: 192.0.2.0/29", "control-plane: 192.0.2.0/29"} {
+		text := "kubernetes: true\nprofiles: kubernetes\nzones: {" + zones + "}"
+		wantVerdicts(t, compile(t, text, Facts{}), "pass 192.0.2.1 2380", "drop 203.0.113.9 2380", "audit 203.0.113.9 10250")
+		wantVerdicts(t, compile(t, text, knownCluster()), "pass 192.0.2.1 2380", "pass 10.0.0.5 2379", "drop 10.244.0.1 2379", "pass 10.244.0.1 2381")
+	}
+	wantVerdicts(t, compile(t, "profiles: kubernetes\nzones: {cluster: 10.0.0.0/16, control-plane: 192.0.2.1}", Facts{}),
+		"pass 192.0.2.1 2380", "drop 192.0.2.2 2380")
+}
+
+func TestOnNodes(t *testing.T) {
+	const rules = `
+rules:
+- {name: masters, ports: 1, allow: [], onNodes: "tier in (control-plane, etcd), !spot"}
+- {name: others, ports: 1, allow: any}
+`
+	for name, c := range map[string]struct {
+		text  string
+		facts Facts
+		want  string
+	}{
+		"the file's label matches":   {"labels: {tier: etcd}", Facts{}, "drop"},
+		"another label excludes":     {"labels: tier=etcd,spot", Facts{}, "pass"},
+		"no label":                   {"", Facts{}, "pass"},
+		"the API's label differs":    {"kubernetes: true", knownCluster(), "pass"},
+		"the file wins over the API": {"kubernetes: true\nlabels: {tier: etcd}", knownCluster(), "drop"},
+		"labels are not known yet":   {"kubernetes: true", Facts{}, "drop"},
+	} {
+		t.Run(name, func(t *testing.T) { wantVerdicts(t, compile(t, c.text+rules, c.facts), c.want+" 10.0.0.1 1") })
+	}
+}
+
+func TestLoadBalancerZones(t *testing.T) {
+	const rules = "rules: {name: lb, ports: 10256, allow: [gcp-health-checks, azure-health-checks]}\n"
+	rs := compile(t, rules, Facts{})
+	wantVerdicts(t, rs, "pass 35.191.0.9 10256", "pass 2600:2d00:1:b029::9 10256", "pass 168.63.129.16 10256", "drop 203.0.113.9 10256")
+	wantProblems(t, rs.Warnings)
+	wantVerdicts(t, compile(t, rules+"zones: {gcp-health-checks: 192.0.2.1}", Facts{}), "drop 35.191.0.9 10256", "pass 192.0.2.1 10256")
+}
+
+func TestWarnings(t *testing.T) {
+	const zones = "zones: {nodes: 10.0.0.0/24, pods: 10.244.0.0/16, office: 192.0.2.0/24, file: {files: z.txt}}\nprofiles: kubernetes\n"
+	for rule, want := range map[string]string{
+		"ports: 1, allow: 10.0.0.5/24":                 "4:35: 10.0.0.5/24 has host bits...10.0.0.0/24",
+		"ports: 10250, allow: [nodes, office]":         `4:8: the rule "a" takes 10250/tcp from the profile's rule "kubernetes/kubelet"; access gained: office; access lost: pods`,
+		"ports: 10250, allow: [cluster, 192.0.2.9]":    "gained: 192.0.2.9; access lost: none",
+		"ports: 10250, allow: [pods, 10.0.0.9]":        "gained: none; access lost: part of nodes",
+		"ports: 2379, allow: cluster":                  "gained: pods; access lost: none",
+		"ports: 10249, allow: any":                     "gained: everyone else; access lost: none",
+		"ports: 10249, allow: [], mode: audit":         "gained: everyone else, since the rule only audits; access lost: none",
+		"ports: 10249, allow: []":                      "gained: none; access lost: nodes and pods",
+		"ports: [80, 10256], allow: gcp-health-checks": "opens 80/tcp to a load balancer's addresses (gcp-health-checks)",
+		"ports: 80, allow: [168.63.129.16]":            "(azure-health-checks)",
+		"ports: 80, allow: [], onNodes: teir=worker":   `does not apply here...no label "teir"`,
+	} {
+		t.Run(rule, func(t *testing.T) {
+			p := mustParse(t, v1+zones+"rules: {name: a, "+rule+"}", files{"z.txt": "::1"})
+			wantProblems(t, mustCompile(t, p, Facts{}).Warnings, want)
+		})
+	}
+	wantProblems(t, mustParse(t, v1+zones, files{"z.txt": "# nobody"}).Warnings, "lists no address")
+	wantProblems(t, compile(t, "rules: {name: a, ports: 80, allow: 0.0.0.0/0}", Facts{}).Warnings)
+}
