@@ -134,7 +134,7 @@ func (ch *change) compareCounters(wanted *layout) {
 }
 
 // stage makes the table and the new sets, which no rule uses yet. They cannot wait for the switch:
-// a recent kernel publishes a set's intervals a moment after the rules of the same transaction.
+// some kernels publish a set's intervals a moment after the rules of the same transaction.
 // Small transactions also bound the memory of a load, and let other tools commit in between.
 func (ch *change) stage(c *conn) error {
 	// With one more piece this fits the send buffer that a user namespace allows by default.

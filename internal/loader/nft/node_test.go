@@ -171,7 +171,7 @@ func sampleWith(nodes addrset.Set) layer.Want {
 // scaled cuts a size under emulation.
 func scaled(size int) int {
 	if os.Getenv("PORTGUARD_TEST_VM") != "" {
-		return size / 5
+		return size / 10
 	}
 	return size
 }

@@ -3,6 +3,7 @@ package nft
 import (
 	"crypto/sha256"
 	"fmt"
+	"math"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -43,6 +44,7 @@ func (c *conn) survey() (*survey, error) {
 		return nil, err
 	}
 	s := &survey{generation: now, chains: map[string]attrs{}, rules: map[string][]attrs{}, sets: map[string]attrs{}}
+	const noHandle = math.MaxUint16
 	handles := fmt.Append(nil, now.namespace)
 	for _, part := range []struct {
 		kind   int
@@ -50,7 +52,8 @@ func (c *conn) survey() (*survey, error) {
 		keep   func(item attrs)
 	}{
 		{unix.NFT_MSG_GETTABLE, tableHandleAttr, func(item attrs) { s.table = item }},
-		{unix.NFT_MSG_GETCHAIN, unix.NFTA_CHAIN_HANDLE, s.keepChain},
+		// Chains are listed for all tables at once, so another tool's commit can make the list skip one.
+		{unix.NFT_MSG_GETCHAIN, noHandle, s.keepChain},
 		{unix.NFT_MSG_GETRULE, unix.NFTA_RULE_HANDLE, s.keepRule},
 		{unix.NFT_MSG_GETSET, setHandleAttr, s.keepSet},
 	} {

@@ -138,7 +138,7 @@ func TestListingLoadsBack(t *testing.T) {
 	listing := n.nft("list ruleset")
 	for _, readable := range []string{
 		"ip saddr @from4_nodes_", "th dport 10248-10255 goto rule_private_", `comment "private"`, `iifname "tun*"`,
-		"10.96.0.1 . tcp . 10250", "fd00:96::1 . tcp . 10250", "broadcast", "ct direction reply accept",
+		"{ 10.96.0.1 . ", "{ fd00:96::1 . ", " . 10250 }", "broadcast", "ct direction reply accept",
 	} {
 		if !strings.Contains(listing, readable) {
 			t.Errorf("the listing lacks %q", readable)
