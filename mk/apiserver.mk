@@ -5,7 +5,7 @@ KUBE_VERSION := 1.34.3
 KUBE_PREFIX  ?= $(CURDIR)/.cache/kubernetes-$(KUBE_VERSION)
 KUBE_BIN     := $(KUBE_PREFIX)/bin
 
-APISERVER_TEST = $(GO) test -tags apiserver -count=1 -exec "$(AS_ROOT) 'KUBE_BIN=$(KUBE_BIN)'" $(TESTFLAGS)
+APISERVER_TEST = $(GO) test -tags apiserver -count=1 -exec "$(AS_ROOT) 'KUBE_BIN=$(KUBE_BIN)' 'PORTGUARD_TEST_BINARY=$(CURDIR)/bin/portguard'" $(TESTFLAGS)
 
 .PHONY: kube-programs test-apiserver bench-scale
 

@@ -1,0 +1,138 @@
+//go:build apiserver
+
+package apiserver
+
+import (
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"portguard/internal/kube"
+	"portguard/internal/lab/labtest"
+)
+
+func TestDaemonFollowsNodesThatJoinMoveAndLeave(t *testing.T) {
+	m := newMachine(t)
+	m.join()
+	m.start()
+	m.becomesReady()
+	m.admits(m.Member, kubeletPort)
+	m.admits(m.Pod, kubeletPort)
+	m.drops(m.Outsider, kubeletPort)
+	m.admits(m.Outsider, joinPorts...)
+
+	create(t, nodesPath, node("joiner", addresses(m.Outsider)...))
+	m.admits(m.Outsider, kubeletPort)
+	remove(t, nodesPath, "joiner")
+	m.drops(m.Outsider, kubeletPort)
+
+	moveNode(t, "member", addresses(m.Outsider)...)
+	m.admits(m.Outsider, kubeletPort)
+	m.drops(m.Member, kubeletPort)
+
+	create(t, nodesPath, node("greedy", "0.0.0.0/0", "::/0"))
+	m.statusShows(kube.NoteRefused)
+	m.drops(m.Member, kubeletPort)
+}
+
+func TestDaemonGuardsEtcdOnlyWithListedMembers(t *testing.T) {
+	m := newMachine(t)
+	m.join()
+	m.start()
+	m.drops(m.Outsider, kubeletPort)
+	m.admits(m.Outsider, etcdPort)
+
+	// The listed peer has no Node, as when etcd first forms.
+	remove(t, nodesPath, "member")
+	m.setPolicy(`zones: {control-plane: ["` + strings.Join(addresses(m.Member), `", "`) + `"]}`)
+	m.drops(m.Outsider, etcdPort)
+	m.admits(m.Member, etcdPort)
+
+	// A new etcd member has a Node before it has the role.
+	create(t, nodesPath, node("unlabelled", addresses(m.Outsider)...))
+	m.admits(m.Outsider, etcdPort)
+}
+
+func TestDaemonUsesNodeLabels(t *testing.T) {
+	m := newMachine(t)
+	m.join()
+	m.setPolicy(`zones: {storage: {fromNodes: role=storage}}, rules: [{name: disks, ports: [3988], allow: [storage], onNodes: tier=data}]`)
+	m.start()
+	m.becomesReady()
+	m.admits(m.Member, 3988)
+	patch(t, thisNodePath, `{metadata: {labels: {tier: data}}}`)
+	m.drops(m.Member, 3988)
+	patch(t, nodesPath+"/member", `{metadata: {labels: {role: storage}}}`)
+	m.admits(m.Member, 3988)
+	m.drops(m.Outsider, 3988)
+}
+
+// The daemon starts as a pod does on a cold cluster: no token yet, nothing behind the API's Service address, no pod range.
+func TestDaemonAuditsUntilTheClusterIsKnown(t *testing.T) {
+	allowWrites(t)
+	createTaintedNode(t)
+	m := newMachine(t)
+	secrets := t.TempDir()
+	const pod = `mount -t tmpfs none /var/run && mkdir -p /var/run/secrets/kubernetes.io &&
+		ln -s "$1" /var/run/secrets/kubernetes.io/serviceaccount && exec "$2" run --lift-taint "$3"`
+	cmd := exec.Command(labtest.NeedProgram(t, "unshare"), "--mount", "sh", "-c", pod, "sh", secrets, labtest.Binary(t), startupTaint)
+	cmd.Env = append(m.env, "PATH="+os.Getenv("PATH"), "PORTGUARD_KUBECONFIG=", "KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=6443")
+	labtest.Check(t, m.Node.Route("eth1", "192.0.2.254", "10.96.0.0/16"))
+	m.startAs(cmd)
+	onlyAudits := func(because string) {
+		t.Helper()
+		labtest.Eventually(t, func() error { return equal("the log says "+because, strings.Contains(m.log(), because), true) })
+		m.metricBecomes(`portguard_rule_info{mode="audit",rule="kubernetes/kubelet"}`, 1)
+		m.metricBecomes("portguard_ready", 0)
+		m.admits(m.Outsider, kubeletPort)
+		labtest.Check(t, equal("taints", len(read[corev1.Node](t, thisNodePath).Spec.Taints), 3))
+	}
+	onlyAudits("serviceaccount/token")
+
+	labtest.Check(t, os.Symlink(api.CAFile, secrets+"/ca.crt"), os.WriteFile(secrets+"/token", []byte(shippedToken), 0o600))
+	m.statusShows("10.96.0.1:6443 cannot be reached")
+	labtest.Check(t, control.Address("node", "10.96.0.1/32"))
+	onlyAudits("pod range")
+
+	patch(t, thisNodePath, `{spec: {podCIDR: 10.244.1.0/24, podCIDRs: [10.244.1.0/24, "fd00:244:0:1::/64"]}}`)
+	m.becomesReady()
+	m.drops(m.Outsider, kubeletPort)
+	m.admits(m.Pod, kubeletPort)
+	labtest.Eventually(t, func() error { return equal("the Node", written(t), "Ready=True taint:other") })
+}
+
+func TestDaemonEnforcesSavedMembersWhileTheAPIIsDown(t *testing.T) {
+	m := newMachine(t)
+	m.join()
+	m.start()
+	m.becomesReady()
+	m.stop()
+	startAPI := stopAPI(t)
+	guardsAsSaved := func() {
+		t.Helper()
+		m.start()
+		m.becomesReady()
+		m.statusShows("cannot be reached")
+		m.drops(m.Outsider, kubeletPort)
+		m.admits(m.Member, kubeletPort)
+		m.admits(m.Pod, kubeletPort)
+	}
+	guardsAsSaved()
+	m.metricBecomes("portguard_reloads_total", 0)
+	m.stop()
+
+	// A reboot empties the kernel and keeps the state folder.
+	if output, err := m.portguard("remove", "--state-dir", t.TempDir()); err != nil {
+		t.Fatal(err, output)
+	}
+	m.admits(m.Outsider, kubeletPort)
+	guardsAsSaved()
+	m.metricBecomes("portguard_reloads_total", 1)
+
+	startAPI()
+	remove(t, nodesPath, "member")
+	m.drops(m.Member, kubeletPort)
+}
