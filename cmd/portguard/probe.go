@@ -90,7 +90,7 @@ func (a *app) probe(ctx context.Context, hosts []string, options probeOptions) e
 	}
 	unreached := a.findUnreached(reports)
 	result := probeResult{OK: unreached == nil && countUnexpected(reports) == 0, Hosts: reports}
-	return cmp.Or(a.show(result, func() { a.printProbe(result) }), unreached, noIf(!result.OK))
+	return cmp.Or(a.show(result, func() { a.printProbe(result, unreached == nil) }), unreached, noIf(!result.OK))
 }
 
 func (a *app) probeChecks(options probeOptions) ([]probe.Check, error) {
@@ -187,7 +187,7 @@ func countUnexpected(reports []probe.Report) (count int) {
 	return count
 }
 
-func (a *app) printProbe(result probeResult) {
+func (a *app) printProbe(result probeResult, reached bool) {
 	t := newTable("HOST", "PORTS", "RULE", "EXPECTED", "FOUND")
 	for _, report := range result.Hosts {
 		name := report.Address.String()
@@ -205,7 +205,7 @@ func (a *app) printProbe(result probeResult) {
 	a.stdout.table(t)
 	if result.OK {
 		a.stdout.linef("\nEvery port is as expected.")
-	} else {
+	} else if reached {
 		a.stdout.linef("\nNot as expected: %s. On the host, see `portguard status` and `portguard explain`.", plural(countUnexpected(result.Hosts), "port"))
 	}
 }

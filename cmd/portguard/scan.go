@@ -57,17 +57,13 @@ func (a *app) scan(ctx context.Context) error {
 		return err
 	}
 	result := scanResult{Policy: judge.kind, Ports: scan.Judge(listeners, judge.ruleset), Notes: orEmpty(append(notes, judge.notes...))}
-	for _, port := range result.Ports {
-		if port.Exposed {
-			result.Exposed++
-		}
-	}
+	result.Exposed = scan.CountExposed(result.Ports)
 	a.warnEach(result.Notes)
 	if err := a.show(result, func() { a.printScan(result, judge.heading) }); err != nil {
 		return err
 	}
 	if judge.unreadable != nil {
-		return fmt.Errorf("cannot tell who can reach these ports; to judge by a file instead, use --config: %w", judge.unreadable)
+		return fmt.Errorf("cannot tell who can reach these ports: %w\nto judge a file instead of the kernel, use --config", judge.unreadable)
 	}
 	return noIf(result.Exposed > 0)
 }
@@ -115,7 +111,7 @@ func (a *app) verifyGuard(ruleset *policy.Ruleset, snapshot *host.Snapshot) ([]s
 		return nil, err
 	}
 	if !status.Enforcing {
-		return nil, errors.New("the guard in the kernel is damaged; see `portguard status`, and repair it with `portguard apply`")
+		return nil, errors.New("the guard in the kernel is damaged; see `portguard status`, and repair it with `portguard restore`")
 	}
 	var gaps []string
 	for _, gap := range status.Gaps {

@@ -67,6 +67,17 @@ func Judge(listeners []survey.Listener, rs *policy.Ruleset) []Port {
 	return ports
 }
 
+// CountExposed counts a port once, even if both DNAT and a proxy answer on it.
+func CountExposed(ports []Port) int {
+	exposed := map[string]bool{}
+	for _, port := range ports {
+		if port.Exposed {
+			exposed[port.Port] = true
+		}
+	}
+	return len(exposed)
+}
+
 func (p *Port) rank() int {
 	if p.Exposed || p.Private && p.Reach == Unknown {
 		return -1

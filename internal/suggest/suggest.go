@@ -97,20 +97,11 @@ func For(rs *policy.Ruleset, seen Seen, options Options) []Rule {
 	return rules
 }
 
-// sourcesOf sums up one rule's sightings, of which each layer may have one for a source.
 func sourcesOf(sightings []layer.Sighting) []Source {
-	slices.SortFunc(sightings, func(a, b layer.Sighting) int { return cmp.Or(a.Source.Compare(b.Source), a.First.Compare(b.First)) })
-	var sources []Source
-	for _, s := range sightings {
-		if len(sources) == 0 || sources[len(sources)-1].Address != s.Source {
-			sources = append(sources, Source{Address: s.Source, Public: host.IsPublic(s.Source), FirstSeen: s.First})
-		}
-		source := &sources[len(sources)-1]
-		source.Packets += s.Packets
-		if s.Last.After(source.LastSeen) {
-			source.LastSeen = s.Last
-		}
+	sources := make([]Source, len(sightings))
+	for i, s := range sightings {
+		sources[i] = Source{Address: s.Source, Public: host.IsPublic(s.Source), Packets: s.Packets, FirstSeen: s.First, LastSeen: s.Last}
 	}
-	slices.SortStableFunc(sources, func(a, b Source) int { return cmp.Compare(b.Packets, a.Packets) })
+	slices.SortFunc(sources, func(a, b Source) int { return cmp.Or(cmp.Compare(b.Packets, a.Packets), a.Address.Compare(b.Address)) })
 	return sources
 }

@@ -37,8 +37,11 @@ func writeZone(text *strings.Builder, rules []Rule) {
 	for _, name := range rules[0].AlsoOpens {
 		opened = append(opened, scalar(name))
 	}
-	fmt.Fprintf(text, "  # Add to what the zone has. Its members pass these rules:\n  # %s\n  %s:\n",
-		strings.Join(opened, ", "), scalar(rules[0].Zone))
+	text.WriteString("  # Add to what the zone has. Its members pass these rules:\n")
+	for names := range slices.Chunk(opened, 3) {
+		fmt.Fprintf(text, "  #   %s\n", strings.Join(names, ", "))
+	}
+	fmt.Fprintf(text, "  %s:\n", scalar(rules[0].Zone))
 	written := map[string]bool{}
 	for _, r := range rules {
 		for _, entry := range r.Entries {

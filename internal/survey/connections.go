@@ -37,6 +37,11 @@ func Connections(h *host.Snapshot, wanted func(policy.Protocol, uint16) bool) ([
 	}
 	flows, err := host.Flows()
 	notes.missed("UDP flows and forwarded connections", err)
+	if err == nil && len(flows) == 0 && slices.ContainsFunc(sockets, func(s host.Socket) bool {
+		return s.Protocol == policy.UDP && s.Listens() && wanted(s.Protocol, s.Local.Port())
+	}) {
+		notes = append(notes, "no flow is tracked, so the peers of UDP ports are unknown; a spell in audit mode shows them")
+	}
 
 	local := addrset.Of(h.Local...)
 	connections := slices.DeleteFunc(inbound(sockets, flows, local), func(c Connection) bool {
