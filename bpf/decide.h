@@ -1,4 +1,9 @@
 // The decision, cheapest question first. policy.Ruleset.Judge is its reference.
+//
+// The __noinline functions here and in the other headers are global: the verifier checks each once,
+// not once for every path to it, and in return takes any pointer that they get to be possibly null.
+// Every loop is unrolled: Linux 6.1 refuses some of the shapes that clang gives a loop, and
+// without CAP_PERFMON a verifier follows mispredicted branches past a loop's end until it gives up.
 #pragma once
 
 #include "parse.h"
@@ -8,8 +13,10 @@
 #include "tables.h"
 
 #define PORTS_PER_PROTOCOL 65536
+#define RULES_PER_GROUP 16 // two short loops unroll to less code than one long one
 
-static __always_inline const struct rule *rule_for(const struct packet *packet)
+// Returns the rule's index plus one, or zero.
+static __always_inline __u8 rule_number_for(const struct packet *packet)
 {
 	__u32 place = bpf_ntohs(packet->destination_port);
 	if (packet->protocol == IPPROTO_UDP)
@@ -20,8 +27,7 @@ static __always_inline const struct rule *rule_for(const struct packet *packet)
 		place = 3 * PORTS_PER_PROTOCOL + packet->protocol;
 
 	const __u64 *eight = element_at(&rule_numbers, place / 8);
-	__u8 number = eight ? *eight >> (place % 8 * 8) : 0;
-	return number ? element_at(&rules, number - 1) : NULL;
+	return eight ? *eight >> (place % 8 * 8) : 0;
 }
 
 static __always_inline const struct interface *interface_of(const struct packet *packet)
@@ -30,32 +36,41 @@ static __always_inline const struct interface *interface_of(const struct packet 
 	return interface ? interface : element_at(&interfaces, 0);
 }
 
-// Fills `sources` with those that hold the packet's source and count where it arrived.
-static __always_inline void find_sources(const struct packet *packet, struct source_mask *sources)
-{
-	const struct source_mask *membership = element_at(&memberships, membership_of(packet));
-	if (!membership)
-		return;
-	*sources = *membership;
-	const struct interface *interface = settings.uses_via ? interface_of(packet) : NULL;
-	if (!interface)
-		return;
-	const struct source_mask *counts =
-		packet->for_upper ? &interface->counts_here_or_above : &interface->counts_here;
-	for (int i = 0; i < SOURCE_MASK_WORDS; i++)
-		sources->words[i] &= counts->words[i];
-}
-
-static __always_inline bool allows(const struct rule *rule, const struct source_mask *sources)
+static __always_inline bool overlap(const struct source_mask *a, const struct source_mask *b)
 {
 	__u64 common = 0;
+#pragma unroll
 	for (int i = 0; i < SOURCE_MASK_WORDS; i++)
-		common |= rule->allowed.words[i] & sources->words[i];
+		common |= a->words[i] & b->words[i];
 	return common != 0;
 }
 
-static __always_inline bool is_for_this_node(const struct packet *packet)
+// Whether a rule allows one of the sources in a membership, on the packet's interface.
+__noinline int allows(__u32 rule_index, __u32 membership, const struct packet *packet)
 {
+	const struct rule *rule = element_at(&rules, rule_index);
+	if (!rule || !packet)
+		return false;
+	const struct source_mask *sources = element_at(&memberships, membership);
+	if (!sources)
+		return false;
+	struct source_mask common;
+#pragma unroll
+	for (int i = 0; i < SOURCE_MASK_WORDS; i++)
+		common.words[i] = rule->allowed.words[i] & sources->words[i];
+	if (!settings.uses_via)
+		return overlap(&common, sources);
+	const struct interface *interface = interface_of(packet);
+	if (!interface)
+		return false;
+	return overlap(&common, &interface->counts_here) ||
+	       (packet->for_upper && overlap(&common, &interface->counts_here_or_above));
+}
+
+__noinline int is_for_this_node(const struct packet *packet)
+{
+	if (!packet)
+		return false;
 	struct destination key = {
 		.prefix_bits = 8 * (sizeof(key) - sizeof(key.prefix_bits)),
 		.ip_version = packet->ip_version,
@@ -66,23 +81,40 @@ static __always_inline bool is_for_this_node(const struct packet *packet)
 	const bool *local = bpf_map_lookup_elem(&destinations, &key);
 	if (!local || !*local)
 		return false;
-	// A bridge also copies such a frame to its other ports. Our copy is judged on the bridge.
-	const struct interface *interface = packet->link_flooded ? interface_of(packet) : NULL;
-	return !interface || !interface->leaves_floods_to_bridge;
+	if (!packet->other_mac)
+		return true;
+	// A bridge may pass such a frame on. What it keeps for this node is judged on the bridge.
+	const struct interface *interface = interface_of(packet);
+	return !interface || !interface->below_bridge;
 }
 
-// Global, like the others that take a pointer to a struct, so that the verifier checks it once.
+__noinline int refuses(__u32 rule_index, __u32 membership, const struct packet *packet)
+{
+	const struct rule *rule = element_at(&rules, rule_index);
+	return rule && rule->enforces && !allows(rule_index, membership, packet);
+}
+
+__noinline int group_refuses(__u32 first, __u32 membership, const struct packet *packet)
+{
+#pragma unroll
+	for (__u32 i = 0; i < RULES_PER_GROUP; i++) {
+		if (refuses(first + i, membership, packet))
+			return true;
+	}
+	return false;
+}
+
 __noinline int must_drop_hidden(const struct packet *packet)
 {
-	// With no IP header in reach, the packet may be for this node.
-	if (!packet || !settings.enforces || (packet->ip_version && !is_for_this_node(packet)))
+	if (!packet)
 		return false;
-	struct source_mask sources = {};
-	find_sources(packet, &sources);
-#pragma nounroll
-	for (__u32 i = 0; i < MAX_RULES && i < settings.rule_count; i++) {
-		const struct rule *rule = element_at(&rules, i);
-		if (rule && !rule->audit && !allows(rule, &sources))
+	// With no IP header in reach, the packet may be for this node.
+	if (packet->ip_version && !is_for_this_node(packet))
+		return false;
+	__u32 membership = membership_of(packet);
+#pragma unroll
+	for (__u32 first = 0; first < MAX_RULES; first += RULES_PER_GROUP) {
+		if (group_refuses(first, membership, packet))
 			return true;
 	}
 	return false;
@@ -91,19 +123,19 @@ __noinline int must_drop_hidden(const struct packet *packet)
 static __always_inline bool must_drop_visible(void *ctx, enum hook hook, const struct cursor *at,
 					      struct packet *packet)
 {
-	const struct rule *rule = rule_for(packet);
+	__u32 number = rule_number_for(packet);
+	if (!number)
+		return false;
+	const struct rule *rule = element_at(&rules, number - 1);
 	if (!rule)
 		return false;
-	bool audit = rule->audit;
+	bool audit = !rule->enforces;
 	if (audit) {
 		const struct interface *interface = interface_of(packet);
 		if (!interface || !interface->audits)
 			return false;
 	}
-
-	struct source_mask sources = {};
-	find_sources(packet, &sources);
-	if (allows(rule, &sources) || !is_for_this_node(packet))
+	if (allows(number - 1, membership_of(packet), packet) || !is_for_this_node(packet))
 		return false;
 
 	parse_opening(ctx, hook, at, packet);

@@ -17,7 +17,7 @@ int portguard_tc(struct __sk_buff *skb)
 	struct packet packet = {
 		.ifindex = skb->ifindex,
 		.for_upper = tagged || sent_to == PACKET_OTHERHOST,
-		.link_flooded = sent_to == PACKET_BROADCAST || sent_to == PACKET_MULTICAST,
+		.other_mac = sent_to != PACKET_HOST,
 	};
 	// TC_ACT_OK would skip the programs behind this one, the CNI's among them.
 	return must_drop(skb, HOOK_TC, skb->protocol, &packet) ? TC_ACT_SHOT : TC_ACT_UNSPEC;
@@ -29,9 +29,6 @@ int portguard_xdp(struct xdp_md *xdp)
 	struct ethhdr ethernet = {};
 	if (bpf_xdp_load_bytes(xdp, 0, &ethernet, sizeof(ethernet)) != 0)
 		return XDP_PASS;
-	struct packet packet = {
-		.ifindex = xdp->ingress_ifindex,
-		.link_flooded = ethernet.h_dest[0] & 1,
-	};
+	struct packet packet = {.ifindex = xdp->ingress_ifindex};
 	return must_drop(xdp, HOOK_XDP, ethernet.h_proto, &packet) ? XDP_DROP : XDP_PASS;
 }

@@ -26,10 +26,10 @@ struct packet {
 	__u8 ip_version; // zero if the IP header is out of reach
 	__u8 protocol;
 	bool fragment;
-	bool opens;	   // certainly the first packet of a connection
-	bool cannot_open;  // a TCP segment that is certainly not
-	bool for_upper;	   // tagged for a VLAN, or sent to another MAC address
-	bool link_flooded; // sent to a broadcast or multicast MAC address
+	bool opens;	  // certainly the first packet of a connection
+	bool cannot_open; // a TCP segment that is certainly not
+	bool for_upper;	  // may go on to a VLAN or macvlan device
+	bool other_mac;	  // not sent to the interface's own MAC address
 };
 
 #define ETHERNET_HEADER_SIZE 14

@@ -93,11 +93,12 @@ static __always_inline enum parsed parse_ipv6(void *ctx, enum hook hook, struct 
 	at->end = at->offset + bpf_ntohs(ip.payload_len);
 
 	__u8 next = ip.nexthdr;
-#pragma nounroll
-	for (int followed = 0; is_extension_header(next); followed++) {
+#pragma unroll
+	for (int followed = 0; followed < MAX_EXTENSION_HEADERS; followed++) {
 		struct extension_header header = {};
-		if (followed == MAX_EXTENSION_HEADERS ||
-		    !load(ctx, hook, at->offset, &header, sizeof(header)))
+		if (!is_extension_header(next))
+			break;
+		if (!load(ctx, hook, at->offset, &header, sizeof(header)))
 			return PARSED_HIDDEN;
 		if (packet->fragment && at->offset + sizeof(header) > at->end)
 			return PARSED_HIDDEN;
@@ -111,7 +112,7 @@ static __always_inline enum parsed parse_ipv6(void *ctx, enum hook hook, struct 
 		next = header.next;
 	}
 	packet->protocol = next;
-	return PARSED_VISIBLE;
+	return is_extension_header(next) ? PARSED_HIDDEN : PARSED_VISIBLE;
 }
 
 static __always_inline enum parsed parse_ports(void *ctx, enum hook hook, const struct cursor *at,
@@ -133,17 +134,19 @@ static __always_inline enum parsed parse_ports(void *ctx, enum hook hook, const 
 static __always_inline enum parsed parse(void *ctx, enum hook hook, __be16 ethertype,
 					 struct cursor *at, struct packet *packet)
 {
-#pragma nounroll
-	for (int followed = 0; is_vlan(ethertype); followed++) {
+#pragma unroll
+	for (int followed = 0; followed < MAX_VLAN_TAGS; followed++) {
 		struct vlan_tag tag = {};
-		if (followed == MAX_VLAN_TAGS || !load(ctx, hook, at->offset, &tag, sizeof(tag)))
+		if (!is_vlan(ethertype))
+			break;
+		if (!load(ctx, hook, at->offset, &tag, sizeof(tag)))
 			return PARSED_HIDDEN;
 		packet->for_upper |= (tag.control & bpf_htons(VLAN_ID_MASK)) != 0;
 		ethertype = tag.ethertype;
 		at->offset += sizeof(tag);
 	}
 
-	enum parsed parsed = PARSED_NOT_GUARDED;
+	enum parsed parsed = is_vlan(ethertype) ? PARSED_HIDDEN : PARSED_NOT_GUARDED;
 	if (ethertype == bpf_htons(ETH_P_IP))
 		parsed = parse_ipv4(ctx, hook, at, packet);
 	else if (ethertype == bpf_htons(ETH_P_IPV6))

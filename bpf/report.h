@@ -136,16 +136,18 @@ static __always_inline void note_sighting(const struct packet *packet, __u64 rul
 	bpf_map_update_elem(&sightings, &key, &first, BPF_NOEXIST);
 }
 
-static __always_inline void report(enum hook hook, const struct packet *packet, __u64 rule,
-				   bool audited)
+__noinline int report(enum hook hook, const struct packet *packet, __u64 rule, int audited)
 {
+	if (!packet)
+		return 0;
 	struct count *count = bpf_map_lookup_elem(&counts, &rule);
-	if (count && audited)
-		count->audited++;
-	else if (count)
-		count->dropped++;
+	if (count) {
+		count->audited += audited;
+		count->dropped += 1 - audited;
+	}
 	if (audited)
 		note_sighting(packet, rule);
 	if (take_from_event_budget())
 		emit_event(hook, packet, rule, audited);
+	return 0;
 }

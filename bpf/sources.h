@@ -23,12 +23,11 @@ static __always_inline __u32 slot_in(const struct index_node *node, __u64 high, 
 	return node->first_slot + (slot < node->last_slot ? slot : node->last_slot);
 }
 
-// This and the two searches are global functions, which the verifier checks once, not per path.
-// It returns an index_slot as one number, with `first` in the high half.
+// Returns an index_slot as one number, with `first` in the high half.
 __noinline __u64 candidate_spans(__u32 root, __u64 high, __u64 low)
 {
 	__u32 next = root;
-#pragma nounroll
+#pragma unroll
 	for (int depth = 0; depth < MAX_INDEX_DEPTH; depth++) {
 		const struct index_node *node = element_at(&index_nodes, next);
 		if (!node)
@@ -47,9 +46,11 @@ __noinline __u32 membership4(__u32 address)
 {
 	__u64 candidates = candidate_spans(0, 0, address);
 	__u32 first = candidates >> 32, count = candidates;
-#pragma nounroll
-	for (int step = 0; step < MAX_SEARCH_STEPS && count > 1; step++) {
+#pragma unroll
+	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
 		__u32 half = count / 2;
+		if (!half)
+			break;
 		const struct span4 *middle = element_at(&spans4, first + half);
 		if (!middle)
 			return NO_MEMBERSHIP;
@@ -66,9 +67,11 @@ __noinline __u32 membership6(__u64 high, __u64 low)
 {
 	__u64 candidates = candidate_spans(1, high, low);
 	__u32 first = candidates >> 32, count = candidates;
-#pragma nounroll
-	for (int step = 0; step < MAX_SEARCH_STEPS && count > 1; step++) {
+#pragma unroll
+	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
 		__u32 half = count / 2;
+		if (!half)
+			break;
 		const struct span6 *middle = element_at(&spans6, first + half);
 		if (!middle)
 			return NO_MEMBERSHIP;

@@ -9,11 +9,9 @@
 // Constants to the verifier, which cuts out what they switch off.
 struct settings {
 	__u64 hidden_ports_id;
-	__u32 rule_count;
 	bool uses_via;
 	bool has_conntrack;
 	bool has_fallback;
-	bool enforces;
 };
 
 volatile const struct settings settings;
@@ -26,7 +24,7 @@ struct source_mask {
 struct rule {
 	__u64 id;
 	struct source_mask allowed;
-	bool audit;
+	bool enforces;
 };
 
 // The addresses from `start` up to the next span's start belong to the same sources.
@@ -96,7 +94,7 @@ struct interface {
 	struct source_mask counts_here;
 	struct source_mask counts_here_or_above;
 	bool audits; // otherwise the fallback does
-	bool leaves_floods_to_bridge;
+	bool below_bridge;
 };
 
 // By ifindex. Entry zero stands in for an interface that has none.

@@ -8,6 +8,9 @@ import (
 // Builder collects addresses in any order, with any overlap. The zero value is ready.
 type Builder struct{ spans [2][]Span }
 
+// Grow makes room for n more entries of a family.
+func (b *Builder) Grow(f Family, n int) { b.spans[f] = slices.Grow(b.spans[f], n) }
+
 // AddAddr adds one address.
 func (b *Builder) AddAddr(ip netip.Addr) { b.AddRange(ip, ip) }
 

@@ -22,7 +22,7 @@ func (g *Guard) Apply(rs *policy.Ruleset, h *host.Snapshot) (Result, error) {
 			return err
 		}
 		if rs.Mode == policy.Disabled {
-			a.result.Reloaded = a.before.present()
+			a.result.Reloaded, g.applied = a.before.present(), ""
 			return g.eachLayer(layer.Layer.Remove)
 		}
 		return a.run()
@@ -145,7 +145,8 @@ func (a *application) undo() (err error) {
 func (a *application) finish() {
 	var err error
 	digest := a.want.Ruleset.Digest()
-	a.result.Reloaded = !a.before.present() || a.before.holdsOtherThan(digest)
+	a.result.Reloaded = !a.before.present() && a.applied != digest || a.before.holdsOtherThan(digest)
+	a.applied = digest
 	if !a.result.Reloaded {
 		a.result.Repairs = a.before.drift()
 	}

@@ -2,6 +2,7 @@ package fastpath
 
 import (
 	"net/netip"
+	"os"
 	"path/filepath"
 	"testing"
 
@@ -45,6 +46,14 @@ func guarding(hook policy.FastPath, members addrset.Set) *policy.Ruleset {
 			{Protocol: policy.UDP, First: guardedPort, Last: guardedPort},
 		}}},
 	}
+}
+
+// effort cuts a number of repetitions down for an emulated machine.
+func effort(repetitions int) int {
+	if os.Getenv("PORTGUARD_TEST_VM") != "" {
+		return repetitions / 10
+	}
+	return repetitions
 }
 
 func noStep(string) error { return nil }

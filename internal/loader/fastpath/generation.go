@@ -116,10 +116,8 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 			return nil, err
 		}
 	}
-	settings := bpfSettings{
-		HiddenPortsId: uint64(policy.IDOf(policy.HiddenPorts)), RuleCount: uint32(t.fillRules(rs)),
-		UsesVia: usesVia(rs), HasFallback: hasFallback, Enforces: hasRule(rs, policy.Enforce),
-	}
+	settings := bpfSettings{HiddenPortsId: uint64(policy.IDOf(policy.HiddenPorts)), UsesVia: usesVia(rs), HasFallback: hasFallback}
+	t.fillRules(rs)
 	if t.fillSources(rs.Sources); t.err != nil {
 		return nil, t.err
 	}

@@ -77,30 +77,29 @@ type bpfIndexSlot struct {
 }
 
 type bpfInterface struct {
-	_                    structs.HostLayout
-	CountsHere           bpfSourceMask
-	CountsHereOrAbove    bpfSourceMask
-	Audits               bool
-	LeavesFloodsToBridge bool
-	_                    [6]byte
+	_                 structs.HostLayout
+	CountsHere        bpfSourceMask
+	CountsHereOrAbove bpfSourceMask
+	Audits            bool
+	BelowBridge       bool
+	_                 [6]byte
 }
 
 type bpfRule struct {
-	_       structs.HostLayout
-	Id      uint64
-	Allowed bpfSourceMask
-	Audit   bool
-	_       [7]byte
+	_        structs.HostLayout
+	Id       uint64
+	Allowed  bpfSourceMask
+	Enforces bool
+	_        [7]byte
 }
 
 type bpfSettings struct {
 	_             structs.HostLayout
 	HiddenPortsId uint64
-	RuleCount     uint32
 	UsesVia       bool
 	HasConntrack  bool
 	HasFallback   bool
-	Enforces      bool
+	_             [5]byte
 }
 
 type bpfSighting struct {

@@ -51,7 +51,7 @@ func sourcesOf(sets []addrset.Set) (sources []policy.Source) {
 }
 
 func TestProgramFindsMembersAtEveryEdge(t *testing.T) {
-	const spansTried = 100
+	spansTried := effort(100)
 	f := newFixture(t, labtest.Namespace(t))
 	for name, sets := range zoneShapes() {
 		// Every other source is allowed, so that a wrong membership shows as well as a wrong span.

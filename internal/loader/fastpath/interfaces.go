@@ -58,7 +58,7 @@ func (s *selection) add(iface *host.Interface) {
 		return
 	}
 	s.interfaces = append(s.interfaces, iface)
-	// A lower device leaves the last word on `via`, and on a bridge's floods, to those above it.
+	// A lower device leaves the last word on `via`, and on what a bridge may pass on, to those above it.
 	for _, upper := range s.uppers[iface.Index] {
 		if usesVia(s.rules) || upper.Kind == "bridge" {
 			s.add(upper)
@@ -87,8 +87,8 @@ func (s *selection) entryFor(iface *host.Interface, audits bool) bpfInterface {
 		if upper.Index == iface.Master || upper.Kind == "ipvlan" {
 			entry.CountsHere.merge(above.CountsHereOrAbove)
 		}
-		if upper.Kind == "bridge" || above.LeavesFloodsToBridge && upper.Index == iface.Master {
-			entry.LeavesFloodsToBridge = true
+		if upper.Kind == "bridge" || above.BelowBridge && upper.Index == iface.Master {
+			entry.BelowBridge = true
 		}
 	}
 	return entry
@@ -101,6 +101,8 @@ func (s *selection) whyNotXDP(iface *host.Interface) string {
 		return "XDP needs an Ethernet header"
 	case iface.Kind == "bond":
 		return "XDP runs on the bond's ports"
+	case s.entryFor(iface, false).BelowBridge:
+		return "XDP cannot tell which frames the bridge above passes on"
 	case usesVia(s.rules) && slices.ContainsFunc(s.uppers[iface.Index], func(u *host.Interface) bool { return u.Parent == iface.Index }):
 		return "`via` needs to know which device above takes a packet, and XDP cannot tell"
 	}

@@ -162,7 +162,7 @@ func FuzzPacketParser(f *testing.F) {
 
 // The fuzzer gets no coverage from the kernel, so this aims its changes at the values that the parser compares.
 func TestParserAgreesWithTheModelOnMangledFrames(t *testing.T) {
-	const rounds = 4000
+	rounds := effort(4000)
 	check, seeds, rng := parserCheck(t), seedFrames(), rand.New(rand.NewPCG(2, 2))
 	telling := []byte{0, 1, 4, 6, 8, 17, 0x20, 43, 44, 0x4f, 60, 0x81, 132, 0xff}
 	drops := 0

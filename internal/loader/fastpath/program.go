@@ -35,8 +35,8 @@ func usesVia(rs *policy.Ruleset) bool {
 	return slices.ContainsFunc(rs.Sources, func(s policy.Source) bool { return len(s.Via) > 0 })
 }
 
-func hasRule(rs *policy.Ruleset, mode policy.Mode) bool {
-	return slices.ContainsFunc(rs.Rules, func(r policy.Rule) bool { return r.Mode == mode && r.Guards() })
+func hasAuditRule(rs *policy.Ruleset) bool {
+	return slices.ContainsFunc(rs.Rules, func(r policy.Rule) bool { return r.Mode == policy.Audit && r.Guards() })
 }
 
 // loadProgram loads one entry point on top of maps that exist.

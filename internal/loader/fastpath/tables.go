@@ -13,7 +13,7 @@ import (
 
 const portsPerProtocol = 1 << 16
 
-// portTableOf gives the place of each protocol's ports in rule_numbers; see rule_for in bpf/decide.h.
+// portTableOf gives the place of each protocol's ports in rule_numbers; see rule_number_for in bpf/decide.h.
 var portTableOf = map[policy.Protocol]int{policy.TCP: 0, policy.UDP: 1, policy.SCTP: 2}
 
 // tables makes the arrays that hold a Ruleset. The first error sticks.
@@ -23,8 +23,8 @@ type tables struct {
 	err  error
 }
 
-// fillRules returns the number of rules that the program gets: those that guard something.
-func (t *tables) fillRules(rs *policy.Ruleset) int {
+// fillRules gives the program only the rules that guard something.
+func (t *tables) fillRules(rs *policy.Ruleset) {
 	var guarding []*policy.Rule
 	for i := range rs.Rules {
 		if rs.Rules[i].Guards() {
@@ -33,7 +33,7 @@ func (t *tables) fillRules(rs *policy.Ruleset) int {
 	}
 	fillArray(t, bpfMapRules, len(guarding), func(rules []bpfRule) {
 		for i, rule := range guarding {
-			rules[i] = bpfRule{Id: uint64(rule.ID()), Audit: rule.Mode == policy.Audit}
+			rules[i] = bpfRule{Id: uint64(rule.ID()), Enforces: rule.Enforces()}
 			for _, source := range rule.Sources {
 				rules[i].Allowed.add(source)
 			}
@@ -53,7 +53,6 @@ func (t *tables) fillRules(rs *policy.Ruleset) int {
 			}
 		}
 	})
-	return len(guarding)
 }
 
 func (t *tables) fillSources(sources []policy.Source) {
