@@ -114,7 +114,7 @@ func (d *daemon) settleTrial() {
 		}
 		d.trial = nil
 	}
-	undone := d.passErr == nil || d.enforced == nil && d.good == nil
+	undone := d.passErr == nil || errors.Is(d.passErr, errNoPolicy) && d.onTrial != nil && d.onTrial.Unguarded
 	if d.onTrial != nil && d.trial == nil && undone {
 		d.complain("trial", "the trial's record cannot be cleared", d.Store.EndTrial())
 		d.onTrial = nil

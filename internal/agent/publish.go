@@ -2,7 +2,6 @@ package agent
 
 import (
 	"cmp"
-	"errors"
 	"path/filepath"
 	"strings"
 
@@ -62,10 +61,6 @@ func (d *daemon) publish() {
 
 func (d *daemon) whyNotReady(wasReady bool) string {
 	switch {
-	case !d.readBack && d.passErr == nil && d.enforced == nil:
-		return "the policy file has not been read yet"
-	case !d.readBack && errors.Is(d.passErr, ErrNoFile):
-		return "waiting for a policy: nothing is saved, and " + d.passErr.Error()
 	case !d.readBack && d.passErr != nil:
 		return d.passErr.Error()
 	case !d.readBack:

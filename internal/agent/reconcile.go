@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -18,6 +19,8 @@ import (
 const clusterGrace = 10 * time.Second
 
 var (
+	errNoPolicy        = errors.New("waiting for a policy, as none is saved")
+	errNotRead         = errors.New("the policy file has not been read yet")
 	errAwaitingCluster = errors.New("the new policy waits for the first answer of the Kubernetes API")
 	errUnknownInKernel = errors.New("the kernel holds a policy that is not the saved one; " +
 		"it is left as it is until the policy file, and the cluster if that is followed, can be read")
@@ -81,13 +84,12 @@ func (d *daemon) fileRead(result filewatch.Result[*Loaded]) {
 // reconcile is one pass: it makes the kernel hold the most preferred policy that it will take.
 func (d *daemon) reconcile(ctx context.Context) error {
 	d.passErr = d.enforceBest(ctx)
-	if d.passErr != nil {
-		d.repair.fail()
-	} else {
+	if d.passErr == nil || errors.Is(d.passErr, errNoPolicy) {
 		d.repair = backoff{}
-	}
-	if !errors.Is(d.passErr, d.fileErr) {
-		d.complain("pass", "the policy is not enforced", d.passErr)
+		d.complain("pass", "", nil)
+	} else {
+		d.repair.fail()
+		d.complain("pass", "the kernel is not in step with the policy", d.passErr)
 	}
 	d.settleTrial()
 	return d.passErr
@@ -120,10 +122,11 @@ func (d *daemon) enforceBest(ctx context.Context) error {
 			return err
 		}
 	}
+	cause := cmp.Or(d.fileErr, errNotRead)
 	if d.file != nil {
-		return d.file.problem()
+		cause = d.file.problem()
 	}
-	return d.fileErr
+	return fmt.Errorf("%w: %w", errNoPolicy, cause)
 }
 
 // replaySaved parses the saved policy, which is needed only when the file cannot be enforced.
@@ -174,7 +177,8 @@ func (d *daemon) try(c *candidate) (done bool, err error) {
 
 // change gives the kernel a version that it has not accepted yet, unless it is too soon to try again.
 func (d *daemon) change(c *candidate) bool {
-	if c.proven == nil && d.blind(c) && (d.good != nil || d.saved != nil) && time.Since(c.born) < clusterGrace {
+	somethingToLose := d.saved != nil || d.good != nil && !d.blind(d.good)
+	if c.proven == nil && d.blind(c) && somethingToLose && time.Since(c.born) < clusterGrace {
 		c.failure = errAwaitingCluster
 		return false
 	}
@@ -282,7 +286,7 @@ func (d *daemon) account(previous *Loaded, result loader.Result) {
 // nextPass returns how long the loop may sleep if nothing wakes it.
 func (d *daemon) nextPass() time.Duration {
 	wait := checkInterval
-	if d.passErr != nil && !errors.Is(d.passErr, d.fileErr) {
+	if d.repair.delay > 0 {
 		wait = min(wait, d.repair.delay)
 	}
 	for _, c := range []*candidate{d.file, d.good} {

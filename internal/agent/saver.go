@@ -7,6 +7,8 @@ import (
 	"portguard/internal/state"
 )
 
+const resaveInterval = time.Minute
+
 // saver writes the last good policy beside the loop, so that a slow disk delays no change and no repair.
 type saver struct {
 	store *state.Store
@@ -35,31 +37,27 @@ func replaceIn[T any](channel chan T, value T) {
 	channel <- value
 }
 
-// run tries again after a failure, and once more when ctx ends.
+// run tries again soon after a failure, and once more when ctx ends. It also puts back what someone has deleted.
 func (s *saver) run(ctx context.Context) {
-	var unsaved *Loaded
+	var latest *Loaded
+	var again <-chan time.Time
 	var retry backoff
-	for last := false; !last; {
-		var again <-chan time.Time
-		if unsaved != nil {
-			again = time.After(min(retry.delay, checkInterval))
-		}
+	for ctx.Err() == nil || len(s.pending) > 0 {
 		select {
-		case unsaved = <-s.pending:
+		case latest = <-s.pending:
 		case <-again:
 		case <-ctx.Done():
-			last = true
-			if len(s.pending) > 0 {
-				unsaved = <-s.pending
+			if retry.delay == 0 {
+				continue
 			}
 		}
-		if unsaved == nil {
-			continue
-		}
-		err := unsaved.keepIn(s.store)
-		replaceIn(s.results, saveResult{unsaved, err})
-		if retry.fail(); err == nil {
-			unsaved, retry = nil, backoff{}
+		err := latest.keepIn(s.store)
+		replaceIn(s.results, saveResult{latest, err})
+		if err == nil {
+			retry, again = backoff{}, time.After(resaveInterval)
+		} else {
+			retry.fail()
+			again = time.After(min(retry.delay, checkInterval))
 		}
 	}
 }

@@ -116,7 +116,7 @@ func confirmToDaemon(ctx context.Context, node agent.Node, holder lock.Holder) (
 	out.Target = trial.Target
 	client := control.Client{Dir: store.Dir}
 	err = client.Reload(ctx)
-	for deadline := time.Now().Add(time.Minute); err == nil; time.Sleep(50 * time.Millisecond) {
+	for deadline := time.Now().Add(daemonPatience); err == nil; time.Sleep(50 * time.Millisecond) {
 		switch report, err = client.Report(ctx); {
 		case err != nil:
 		case report.InSync && report.SaveError == "":

@@ -20,7 +20,11 @@ import (
 // TimerCommand is the hidden command that must call RunTimer with its one argument.
 const TimerCommand = "undo-unconfirmed"
 
-const timerPoll = 500 * time.Millisecond
+const (
+	timerPoll = 500 * time.Millisecond
+	// daemonPatience bounds every wait for the daemon.
+	daemonPatience = time.Minute
+)
 
 // armTimer starts a copy of this program that undoes the trial, in a session of its own so that it outlives
 // us and our terminal. It looks for the trial's record once start is called, or this process dies.
@@ -66,14 +70,15 @@ func RunTimer(node agent.Node, id string, hold io.Reader, armed io.Writer) error
 	if errors.Is(err, state.ErrNotFound) {
 		return nil
 	}
-	for onTrial(store, id) {
-		if err != nil || trial.Deadline.Left() == 0 || stopped.Err() != nil {
-			// A daemon undoes the trial itself, but it may be stopped before it has.
-			if held, ok := errors.AsType[*lock.HeldError](undo(node, id)); ok && held.Holder.Daemon && stopped.Err() != nil {
-				return nil
-			}
+	for err == nil && trial.Deadline.Left() > 0 && stopped.Err() == nil && onTrial(store, id) {
+		time.Sleep(min(timerPoll, trial.Deadline.Left()))
+	}
+	for due := time.Now(); onTrial(store, id); time.Sleep(timerPoll) {
+		// A daemon undoes the trial itself, but it may be stopped before it has.
+		held, ok := errors.AsType[*lock.HeldError](undo(node, id))
+		if ok && held.Holder.Daemon && (stopped.Err() != nil || time.Since(due) > daemonPatience) {
+			break
 		}
-		time.Sleep(timerPoll)
 	}
 	return nil
 }
