@@ -59,6 +59,7 @@ func TestNftablesRules(t *testing.T) {
 		"ip daddr 10.0.0.8/29 tcp dport 80 dnat to 172.17.0.2":         nil,
 		"ip daddr 10.96.0.1 tcp dport 443 dnat to 172.17.0.2":          nil,
 		"ip saddr 192.0.2.1 ip daddr 10.96.0.1 dnat to 172.17.0.2":     nil,
+		"tcp dport 80 socket mark 5 dnat ip to 10.1.1.1":               {"80/tcp on 0.0.0.0 to 10.1.1.1"},
 		"tcp dport 80 counter accept":                                  nil,
 		"tcp dport 80 redirect to :8080":                               {"80/tcp on 0.0.0.0 to :8080", "80/tcp on :: to :8080"},
 		"ip daddr 10.0.0.5 dnat to 172.17.0.2":                         {"1-65535/tcp on 10.0.0.5 to 172.17.0.2", "1-65535/udp on 10.0.0.5 to 172.17.0.2"},

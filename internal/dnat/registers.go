@@ -134,6 +134,8 @@ func (r *registers) tracked(register uint32) bool {
 
 func (r *registers) compare(p packets, e *expr.Cmp) packets {
 	if e.Op == expr.CmpOpEq {
+		// The library hides the expressions that it does not know, and one of them may load the register next.
+		defer r.set(e.Register, word{})
 		return r.narrow(p, e.Register, e.Data, e.Data)
 	}
 	if r.from(e.Register)[0].field != portField || len(e.Data) != 2 {

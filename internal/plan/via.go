@@ -40,9 +40,12 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 		if len(private) > 0 {
 			fix = fmt.Sprintf("give their zone `via: [%s]`, with any other interface on which they arrive", strings.Join(private, ", "))
 		}
-		warnings = append(warnings, policy.Problem{Message: fmt.Sprintf(
+		warning := policy.Problem{Message: fmt.Sprintf(
 			"the private addresses of %q are trusted on the public interface %s, where they can be forged; %s",
-			cmp.Or(source.Zone, source.Name), strings.Join(public, " and "), fix)})
+			cmp.Or(source.Zone, source.Name), strings.Join(public, " and "), fix)}
+		if !slices.Contains(warnings, warning) { // A zone can have several Sources.
+			warnings = append(warnings, warning)
+		}
 	}
 	return warnings
 }

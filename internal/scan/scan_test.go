@@ -1,0 +1,80 @@
+package scan
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"portguard/internal/policy"
+	"portguard/internal/policy/policytest"
+	"portguard/internal/survey"
+)
+
+func listener(first, last uint16, address string) survey.Listener {
+	addr := netip.MustParseAddr(address)
+	return survey.Listener{
+		Ports: policy.PortRange{Protocol: policy.TCP, First: first, Last: last}, Addresses: []netip.Addr{addr}, LocalOnly: addr.IsLoopback(),
+	}
+}
+
+func TestWhoCanReachTheKubelet(t *testing.T) {
+	for _, c := range []struct {
+		address, rule string
+		want          Reach
+		auditOnly     bool
+	}{
+		{"0.0.0.0", "ports: [10250], allow: [10.0.0.0/8]", Zones, false},
+		{"0.0.0.0", "ports: [10250/udp], allow: []", Anyone, false},
+		{"0.0.0.0", "ports: [10250], allow: []", Localhost, false},
+		{"0.0.0.0", "ports: [10250], allow: [], mode: audit", Anyone, true},
+		{"0.0.0.0", "ports: [10250], allow: [any]", Anyone, false},
+		{"0.0.0.0", "ports: [10250], allow: [0.0.0.0/1, 128.0.0.0/1]", Anyone, false},
+		{"0.0.0.0", "ports: [10250], allow: [vpn]", Zones, false},
+		{"0.0.0.0", "ports: [10250], allow: ['::/0']", Localhost, false},
+		{"::", "ports: [10250], allow: ['2000::/3']", Anyone, false},
+		{"127.0.0.1", "ports: [10250], allow: [any]", Localhost, false},
+	} {
+		rs := policytest.Compile(t, "{version: 1, zones: {vpn: {cidrs: [0.0.0.0/0], via: wg0}}, rules: [{name: r, "+c.rule+"}]}")
+		got := Judge([]survey.Listener{listener(10250, 10250, c.address)}, rs)[0]
+		if got.Reach != c.want || got.AuditOnly != c.auditOnly || got.Exposed != (c.want == Anyone) {
+			t.Errorf("%+v: got %+v", c, got)
+		}
+	}
+}
+
+func TestOrderAndRanges(t *testing.T) {
+	listeners := []survey.Listener{
+		listener(22, 22, "0.0.0.0"), listener(25, 25, "::1"), listener(6379, 6379, "0.0.0.0"), listener(6379, 6379, "::"),
+		listener(10250, 10250, "0.0.0.0"), listener(30000, 30010, "0.0.0.0"),
+	}
+	rs := policytest.Compile(t, "{version: 1, rules: [{name: r, ports: [10250, 30005], allow: [10.0.0.0/8]}]}")
+	ports := Judge(listeners, rs)
+	var got []string
+	for _, port := range ports {
+		got = append(got, fmt.Sprint(port.Port, " ", port.Service, " ", port.Reach))
+	}
+	want := []string{
+		"6379/tcp redis anyone", "6379/tcp redis anyone", "22/tcp ssh anyone", "30000-30004/tcp nodeport anyone",
+		"30006-30010/tcp nodeport anyone", "10250/tcp kubelet zones", "30005/tcp nodeport zones", "25/tcp smtp localhost",
+	}
+	if diff := cmp.Diff(want, got); diff != "" || CountExposed(ports) != 1 {
+		t.Errorf("%d exposed (-want +got):\n%s", CountExposed(ports), diff)
+	}
+	if unknown := Judge(listeners, nil); CountExposed(unknown) > 0 || unknown[0].Reach != Unknown {
+		t.Errorf("with an unknown policy: got %+v", unknown[0])
+	}
+}
+
+func TestEveryPortOfTheKubernetesProfileIsPrivate(t *testing.T) {
+	for _, rule := range policytest.Compile(t, "{version: 1, zones: {cluster: []}, profiles: [kubernetes]}").Rules {
+		for _, ports := range rule.Ports {
+			for port := ports.First; port <= ports.Last; port++ {
+				if !ServiceOn(policy.PortRange{Protocol: ports.Protocol, First: port, Last: port}).Private {
+					t.Errorf("%s guards %d, which scan would not call exposed", rule.Name, port)
+				}
+			}
+		}
+	}
+}
