@@ -154,7 +154,7 @@ func (a *application) finish() {
 	case a.change != nil:
 		a.result.Warnings = slices.Concat(a.change.Warnings, a.change.Unguarded)
 		err = a.change.Commit()
-	case a.before.fast.Present && (a.noFast == nil || a.before.fast.Digest != digest):
+	case a.before.fast.Unfinished, a.before.fast.Present && (a.noFast == nil || a.before.fast.Digest != digest):
 		// The fast path is switched off, or cannot be given this policy. It must not go on enforcing another.
 		if err = a.step("detach the fast path"); err == nil {
 			err = a.fast.Retire()

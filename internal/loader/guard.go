@@ -18,7 +18,7 @@ import (
 )
 
 // ErrNoPrivilege is returned to a process that may not touch the firewall, or read it.
-var ErrNoPrivilege = errors.New("no privilege: run as root (sudo), or with CAP_NET_ADMIN and CAP_BPF")
+var ErrNoPrivilege = errors.New("no privilege: run as root (sudo), or with CAP_NET_ADMIN, CAP_BPF and CAP_PERFMON")
 
 // Guard is both layers in one network namespace. Its methods work from any goroutine.
 type Guard struct {

@@ -59,7 +59,7 @@ func probeSyscall() error {
 	case err == nil:
 		return trie.Close()
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES):
-		return unavailable("the kernel refuses the bpf system call; run as root or with CAP_BPF and CAP_NET_ADMIN, " +
+		return unavailable("the kernel refuses the bpf system call; run as root or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, " +
 			"outside any seccomp or security policy that forbids it, or set fastPath to none")
 	case errors.Is(err, unix.ENOSYS), errors.Is(err, ebpf.ErrNotSupported):
 		return unavailable("this kernel has no eBPF; use one that has, or set fastPath to none")

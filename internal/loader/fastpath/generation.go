@@ -155,7 +155,7 @@ func (p *Path) loadPrograms(g *generation, t *tables, settings bpfSettings, want
 		err = load(policy.TC)
 	}
 	if isRefusal(err) {
-		return unavailable("the kernel refused the program; use Linux 6.1 or later with CAP_BPF and CAP_NET_ADMIN, "+
+		return unavailable("the kernel refused the program; use Linux 6.1 or later with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, "+
 			"or set fastPath to none (%w)", err)
 	}
 	if err == nil && wanted == policy.XDP {

@@ -15,6 +15,8 @@ type Reading struct {
 	layer.Reading
 	// Unavailable says why there can be no fast path; it is empty if there can.
 	Unavailable string
+	// Unfinished is set if a change has left pins that it did not get to publish.
+	Unfinished bool
 	// Lag says what has changed on the host since the fast path was last brought in step.
 	Lag []string
 	// Interfaces holds those that are wanted, those that are attached, and all others but per-pod links.
@@ -58,7 +60,7 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 	current := pl.current
 	r := Reading{NoConntrack: current.NoConntrack, Defers: current.HasFallback}
 	r.Present, r.Digest = current.Ruleset != "" || pl.found.anyAttached(), current.Ruleset
-	r.Unavailable = readNote(p.pin(refusalNote))
+	r.Unfinished, r.Unavailable = allPinned(p.dir, []string{nextDir}), readNote(p.pin(refusalNote))
 	if err := p.probe(); err != nil {
 		r.Unavailable = err.Error()
 	}
@@ -76,6 +78,8 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 		if r.Unavailable == "" {
 			r.Drift = append(r.Drift, "the fast path is not loaded")
 		}
+	case r.Digest == "":
+		r.Drift = append(r.Drift, fmt.Sprintf("a portguard program is attached, but its pins are not in %q (--bpffs)", p.bpffs))
 	case r.Digest != rs.Digest():
 		r.Drift = append(r.Drift, "the fast path holds another policy")
 	default:

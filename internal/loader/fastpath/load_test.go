@@ -58,8 +58,13 @@ func withCapabilities(ns *lab.Namespace, capabilities []int, f func() error) err
 func TestLoadWithFewestCapabilities(t *testing.T) {
 	f := newFixture(t, labtest.Namespace(t))
 	labtest.Keep(t, func() (*lab.Tap, error) { return f.ns.Tap("eth0", "10.0.0.5/24") })
+	capabilities := []int{unix.CAP_BPF, unix.CAP_NET_ADMIN}
+	// Without it, Linux 6.1 takes a narrow write over a spilled number for an attack on a pointer.
+	if hasTCX, _ := lab.Get(f.ns, func() (bool, error) { return f.hasTCX(), nil }); !hasTCX {
+		capabilities = append(capabilities, unix.CAP_PERFMON)
+	}
 	for _, hasFallback := range []bool{false, true} {
-		labtest.Check(t, withCapabilities(f.ns, []int{unix.CAP_BPF, unix.CAP_NET_ADMIN}, func() error {
+		labtest.Check(t, withCapabilities(f.ns, capabilities, func() error {
 			h, err := host.Read()
 			if err != nil {
 				return err

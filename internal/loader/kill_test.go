@@ -1,0 +1,137 @@
+package loader_test
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"portguard/internal/host"
+	"portguard/internal/lab"
+	"portguard/internal/lab/labtest"
+	"portguard/internal/loader"
+	"portguard/internal/policy"
+)
+
+const (
+	victimVariable = "PORTGUARD_TEST_VICTIM"
+	keptPort       = 10255 // both policies guard it
+)
+
+// TestMain doubles as the process that is killed: it takes a bpffs, a policy and a step number.
+func TestMain(m *testing.M) {
+	if os.Getenv(victimVariable) == "" {
+		m.Run()
+		return
+	}
+	stepsLeft, _ := strconv.Atoi(os.Args[3])
+	guard, err := loader.New(os.Args[1])
+	if err == nil {
+		guard.BeforeStep = func(string) error {
+			if stepsLeft--; stepsLeft < 0 {
+				return syscall.Kill(os.Getpid(), syscall.SIGKILL)
+			}
+			return nil
+		}
+		_, err = applyAndRead(guard, os.Args[2])
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+}
+
+func policyText(layers string, otherPort int) string {
+	return fmt.Sprintf("{version: 1, %s, rules: [{name: r, ports: [%d/udp, %d/udp], allow: [%s]}]}", layers, keptPort, otherPort, lab.Nodes4)
+}
+
+// applyAndRead must run in the guard's namespace.
+func applyAndRead(guard *loader.Guard, text string) (loader.Status, error) {
+	parsed, err := policy.Parse("test.yaml", []byte(text), nil)
+	if err != nil {
+		return loader.Status{}, err
+	}
+	rs, compileErr := policy.Compile(parsed, policy.Facts{})
+	h, err := host.Read()
+	if err = errors.Join(compileErr, err); err == nil {
+		_, err = guard.Apply(rs, h)
+	}
+	if err != nil {
+		return loader.Status{}, err
+	}
+	return guard.Status(rs, h)
+}
+
+func TestAKillAtAnyStepOpensNothingAndIsClearedUp(t *testing.T) {
+	changes := [][2]string{
+		{"fastPath: tc", "fastPath: tc"},
+		{"fastPath: tc, fallback: none", "fastPath: xdp, fallback: none"},
+		{"fastPath: none", "fastPath: tc, fallback: none"},
+		{"fastPath: xdp, fallback: none", "fastPath: none"},
+	}
+	if os.Getenv("PORTGUARD_TEST_VM") != "" {
+		changes = changes[:1]
+	}
+	for _, layers := range changes {
+		t.Run(layers[0]+" to "+layers[1], func(t *testing.T) {
+			killAtEachStep(t, policyText(layers[0], 1000), policyText(layers[1], 2000))
+		})
+	}
+}
+
+func killAtEachStep(t *testing.T, before, after string) {
+	net, bpffs := labtest.Topology(t), labtest.BPFFS(t)
+	node, port := net.Node.Namespace, netip.AddrPortFrom(net.Node.V4, keptPort)
+	labtest.Echo(t, node, "udp", keptPort)
+	labtest.Check(t, net.Outsider.Reach("udp", port, lab.Patience))
+	guard := labtest.Keep(t, func() (*loader.Guard, error) {
+		return lab.Get(node, func() (*loader.Guard, error) { return loader.New(bpffs) })
+	})
+	settle := func(text string) {
+		status, err := lab.Get(node, func() (loader.Status, error) { return applyAndRead(guard, text) })
+		leftovers, _ := filepath.Glob(filepath.Join(bpffs, "portguard", "*", "next"))
+		if err != nil || !status.Enforcing || len(leftovers) > 0 {
+			t.Fatalf("after the next start: %+v, leftovers %v, error %v", status, leftovers, err)
+		}
+	}
+	dropped := func() uint64 {
+		counts, err := guard.Counts()
+		labtest.Check(t, err)
+		return counts[policy.IDOf("r")].Dropped
+	}
+
+	for step := 0; ; step++ {
+		settle(before)
+		victim := exec.Command("/proc/self/exe", bpffs, after, strconv.Itoa(step))
+		victim.Env, victim.Stderr = slices.Concat(os.Environ(), []string{victimVariable + "=1"}), os.Stderr
+		if node.Run(victim) == nil {
+			if step < 2 {
+				t.Fatalf("the change had only %d steps", step)
+			}
+			return
+		}
+		if victim.ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGKILL {
+			t.Fatalf("step %d: the change failed by itself", step)
+		}
+
+		counted := dropped()
+		if net.Outsider.Reach("udp", port, 20*time.Millisecond) == nil {
+			t.Fatalf("step %d: the outsider got in", step)
+		}
+		labtest.Eventually(t, func() error {
+			if dropped() == counted {
+				return fmt.Errorf("step %d: no drop was counted", step)
+			}
+			return net.Member.Reach("udp", port, lab.Patience)
+		})
+		// The next start may want either policy.
+		settle([]string{after, before}[step%2])
+	}
+}
