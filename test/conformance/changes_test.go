@@ -31,9 +31,7 @@ func (n *node) underTraffic(wants []want, changes ...func()) {
 				}
 			}
 			rounds.Add(1)
-			if testing.Short() {
-				time.Sleep(time.Millisecond) // A slow machine may have one core for both sides.
-			}
+			time.Sleep(time.Duration(effort(0, 5)) * time.Millisecond) // A slow machine needs its cores for the change.
 		}
 	}()
 	defer func() { stop.Store(true); <-done }()

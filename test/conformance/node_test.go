@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -254,9 +255,12 @@ func oneRule(ports, allow string) string {
 	return zones + fmt.Sprintf("rules: [{name: rule, ports: [%s], allow: [%s]}]\n", ports, allow)
 }
 
-// effort returns how often to repeat something: less often with -short.
+// inGuest is set under `make test-vm`, whose kernels have every driver and run under slow emulation.
+var inGuest = os.Getenv("PORTGUARD_TEST_VM") == "1"
+
+// effort returns how often to repeat something: less often with -short and in a guest.
 func effort(full, short int) int {
-	if testing.Short() {
+	if testing.Short() || inGuest {
 		return short
 	}
 	return full

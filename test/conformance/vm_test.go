@@ -27,7 +27,7 @@ import (
 // needGuest is for tests of drivers and modules that a developer's kernel may lack. In a guest, a missing one fails.
 func needGuest(t *testing.T) {
 	t.Helper()
-	if os.Getenv("PORTGUARD_TEST_VM") != "1" {
+	if !inGuest {
 		t.Skip("`make test-vm` runs this test, in kernels that have what it needs")
 	}
 }
