@@ -38,15 +38,39 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 		return nil, err
 	}
 	c.addZones()
+	c.warnOfHeldBack()
 	rs.Warnings = slices.Concat(p.Warnings, c.warnings)
 	return rs, nil
 }
 
 type compiler struct {
 	findings
-	policy  *Policy
-	zones   *resolver
-	ruleset *Ruleset
+	policy   *Policy
+	zones    *resolver
+	ruleset  *Ruleset
+	heldBack []heldBack
+}
+
+// heldBack is a rule that was meant to enforce and only audits.
+type heldBack struct {
+	*rule
+	reason string
+}
+
+// warnOfHeldBack gives one warning for each reason, since a zone that is not known holds back many rules.
+func (c *compiler) warnOfHeldBack() {
+	names := map[string][]string{}
+	for _, held := range c.heldBack {
+		names[held.reason] = append(names[held.reason], quote(held.name))
+	}
+	for _, held := range c.heldBack {
+		if rules := names[held.reason]; len(rules) == 1 {
+			c.warnf(held.at, "the rule %s only audits: %s", rules[0], held.reason)
+		} else if len(rules) > 1 {
+			c.warnf(held.at, "the rules %s only audit: %s", enumerate(rules, "and"), held.reason)
+		}
+		delete(names, held.reason)
+	}
 }
 
 func (c *compiler) applies(ru *rule) bool {
@@ -69,7 +93,7 @@ func (c *compiler) addRule(ru *rule, ports portSet) {
 		}
 		if reason := c.whyOnlyAudit(ru, allowed.missing); reason != "" && out.Mode == Enforce {
 			out.Mode, out.AuditReason = Audit, reason
-			c.warnf(ru.at, "the rule %q only audits: %s", ru.name, reason)
+			c.heldBack = append(c.heldBack, heldBack{ru, reason})
 		}
 	}
 	c.ruleset.Rules = append(c.ruleset.Rules, out)

@@ -161,6 +161,8 @@ func TestRulesAuditUntilTheirZonesAreKnown(t *testing.T) {
 			}
 		})
 	}
+	wantProblems(t, compile(t, "kubernetes: true"+onePortPerZone, emptied(ZonePods)).Warnings,
+		`4:3: the rules "cluster" and "pods" only audit: the members of pods are not known yet`)
 	wantVerdicts(t, compile(t, "kubernetes: true"+onePortPerZone, emptied(ZoneControlPlane)), "pass 10.0.0.5 3", "drop 10.244.0.1 3")
 }
 

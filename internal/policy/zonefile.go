@@ -86,7 +86,7 @@ func (f *zoneFile) parse(path string, raw []byte) {
 		f.failf(Position{path, 1, 1}, "%v", err)
 		return
 	}
-	var b addrset.Builder
+	b := builderFor(text)
 	number := 0
 	for line := range strings.Lines(text) {
 		number++
@@ -99,6 +99,24 @@ func (f *zoneFile) parse(path string, raw []byte) {
 		}
 	}
 	f.members = b.Set()
+}
+
+// builderFor makes room for the file's entries at once: growing would leave garbage of several times their size.
+func builderFor(text string) addrset.Builder {
+	var lines [len(addrset.Families)]int
+	for line := range strings.Lines(text) {
+		switch line, _, _ = strings.Cut(line, "#"); {
+		case strings.Contains(line, ":"):
+			lines[addrset.IPv6]++
+		case strings.Contains(line, "."):
+			lines[addrset.IPv4]++
+		}
+	}
+	var b addrset.Builder
+	for _, family := range addrset.Families {
+		b.Grow(family, min(lines[family], MaxPrefixes))
+	}
+	return b
 }
 
 // unquote removes the quotes in which spreadsheets and jq put a value.
