@@ -12,6 +12,7 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/kube"
 	"portguard/internal/plan"
 	"portguard/internal/policy"
 )
@@ -25,7 +26,8 @@ type planResult struct {
 }
 
 func (a *app) planCommand() *cobra.Command {
-	return a.withClusterFlag(a.withOutputFlag(&cobra.Command{
+	var cluster kube.Options
+	cmd := &cobra.Command{
 		Use:   "plan",
 		Short: "Show what a policy would change, and which connections it would cut",
 		Long: `Compare a policy with the one in the kernel: the ports that it would guard or open,
@@ -37,17 +39,34 @@ The exit status is 1 if a connection would be cut.`,
   sudo portguard plan --mode enforce`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			result, err := a.plan(cmd.Context())
+			result, err := a.plan(cmd.Context(), cluster)
 			if err != nil {
 				return err
 			}
 			return cmp.Or(a.show(result, func() { a.printPlan(result) }), noIf(len(result.Cuts) > 0))
 		},
-	}))
+	}
+	addKubeFlags(cmd, &cluster)
+	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
 
-func (a *app) plan(ctx context.Context) (*planResult, error) {
-	after, err := a.filePolicy()
+// policyToPlan asks Kubernetes, as apply would, unless the saved members will do.
+func (a *app) policyToPlan(ctx context.Context, cluster kube.Options) (loaded *agent.Loaded, notes []string, err error) {
+	if loaded, err = a.filePolicy(); err != nil || len(loaded.Ruleset.Waiting) == 0 && cluster.Kubeconfig == "" {
+		return loaded, nil, err
+	}
+	fresh, unanswered, err := agent.AskCluster(ctx, loaded, cluster)
+	if failure := cmp.Or(err, unanswered); failure != nil {
+		notes = append(notes, "only saved members of the cluster are known: "+failure.Error())
+	}
+	if loaded = cmp.Or(fresh, loaded); len(loaded.Ruleset.Waiting) > 0 {
+		notes = append(notes, "rules that wait for Kubernetes count as auditing here; they will enforce, and may cut more, once it answers")
+	}
+	return loaded, notes, ctx.Err()
+}
+
+func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, error) {
+	after, notes, err := a.policyToPlan(ctx, cluster)
 	if err != nil {
 		return nil, err
 	}
@@ -64,15 +83,13 @@ func (a *app) plan(ctx context.Context) (*planResult, error) {
 	if err := snapshot.CheckVia(after.Ruleset); err != nil {
 		return nil, err
 	}
-	cuts, notes, err := plan.Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
+	cuts, unseen, err := plan.Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
 	if err != nil {
 		return nil, err
 	}
-	if len(after.Ruleset.Waiting) > 0 {
-		notes = append(notes, "rules that wait for Kubernetes count as auditing here; they will enforce, and may cut more, once it answers")
-	}
 	result := &planResult{
-		Changes: plan.Changes(before, after.Ruleset), Settings: plan.Settings(before, after.Ruleset), Cuts: cuts, Notes: orEmpty(notes),
+		Changes: plan.Changes(before, after.Ruleset), Settings: plan.Settings(before, after.Ruleset),
+		Cuts: cuts, Notes: orEmpty(append(notes, unseen...)),
 		Warnings: orEmpty(slices.Concat(after.Ruleset.Warnings, plan.ViaWarnings(after.Ruleset, snapshot))),
 	}
 	a.warnEach(slices.Concat(textsOf(result.Warnings), result.Notes))

@@ -82,6 +82,12 @@ func TestPlanKnowsSSHOnAnyPortAndHonoursVia(t *testing.T) {
 	s.run(0, "scan").has("No policy is in the kernel")
 }
 
+func TestPlanSaysWhenItCannotKnowTheCluster(t *testing.T) {
+	s := newShell(t)
+	s.write("{version: 1, kubernetes: {enabled: true}, profiles: [kubernetes]}")
+	s.run(0, "plan --config FILE").has("only saved members", "may cut more", "still open; audited")
+}
+
 func TestAProcessNameStaysText(t *testing.T) {
 	s := newShell(t)
 	s.handTo("k3s\x1b[2J\nmode: x", s.listen(":8080"))
