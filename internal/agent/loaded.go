@@ -66,7 +66,7 @@ func (s Source) load(cache *policy.Cache, read filewatch.ReadFunc) (*Loaded, err
 
 func disabled() *Loaded {
 	return &Loaded{
-		Inputs:  state.Inputs{Overrides: state.Overrides{Mode: policy.Disabled}},
+		Inputs:  state.Inputs{Text: state.NewBlob(nil), Overrides: state.Overrides{Mode: policy.Disabled}},
 		Policy:  &policy.Policy{Mode: policy.Disabled},
 		Ruleset: &policy.Ruleset{Mode: policy.Disabled},
 	}

@@ -108,6 +108,20 @@ func TestOnlyAConfirmedTrialIsSavedForBoot(t *testing.T) {
 	n.Guards(portB)
 }
 
+func TestDisablingCanBeTried(t *testing.T) {
+	n := newNode(t)
+	n.Apply(guarding(portA))
+	n.Expect(0, "On trial", "apply", "--mode", "disabled", "--confirm-within", "1h")
+	n.Guards()
+	signalTimers(n, syscall.SIGTERM)
+	awaitNoTimer(t, n)
+	n.Guards(portA)
+
+	n.Expect(0, "On trial", "apply", "--mode", "disabled", "--confirm-within", "1h")
+	n.Expect(0, "Confirmed", "confirm")
+	n.Expect(0, "Nothing to restore", "restore")
+}
+
 func TestATrialIsUndoneThoughItsCommandIsKilled(t *testing.T) {
 	n := newNode(t)
 	n.Apply(guarding(portA))

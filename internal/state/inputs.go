@@ -74,7 +74,7 @@ func (b Blob) Bytes() []byte { return b.data }
 // Sum returns the SHA-256 of the contents, in hexadecimal.
 func (b Blob) Sum() string { return b.sum }
 
-// Same reports whether the contents are.
+// Same reports whether both have the same contents.
 func (b Blob) Same(other Blob) bool { return b.sum == other.sum }
 
 // MarshalText implements encoding.TextMarshaler.
