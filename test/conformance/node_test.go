@@ -179,8 +179,8 @@ func (n *node) apply(text string) loader.Result {
 	n.ruleset = n.compile(text)
 	result := n.reapply()
 	for _, warning := range result.Warnings {
-		// XDP gives way to tc on devices that cannot have it, and on eth0 only if a `via` names one above it.
-		if !strings.Contains(warning, "in place of xdp") || strings.HasPrefix(warning, `"eth0"`) && !strings.Contains(warning, "`via`") {
+		// XDP gives way to tc on devices that cannot have it, and on eth0 only for the sake of a device above it.
+		if !strings.Contains(warning, "in place of xdp") || strings.HasPrefix(warning, `"eth0"`) && !strings.Contains(warning, "above") {
 			n.t.Fatalf("not every layer is in place: %s", warning)
 		}
 	}
