@@ -176,7 +176,8 @@ func portSet(label string, ranges []policy.PortRange) *set {
 			spans = append(spans, addrset.Span{First: addrset.Addr{Lo: first}, Last: addrset.Addr{Lo: last}})
 		}
 	}
-	return intervalSet(label, portsKey, spans)
+	const fewPorts = 256
+	return spanSet(label, portsKey, spans, fewPorts)
 }
 
 // addEarlyRules judges what cannot wait: a bare SYN, so that a flood costs conntrack nothing,
@@ -191,9 +192,17 @@ func (l *layout) addEarlyRules(early *chain, rs *policy.Ruleset) {
 			}
 		}
 	}
+	// Most packets leave here. The rule names no protocol, so the kernel runs all of its test inline.
+	flags := join(payload(expr.PayloadBaseTransportHeader, flagsOffset, 1), masked(syn|ack))
+	early.add("shows its ports, and is no bare SYN", flags, compare(expr.CmpOpNeq, syn), accept())
+
+	nonZero := compare(expr.CmpOpNeq, 0, 0)
+	fragmentHeader := &expr.Exthdr{DestRegister: register, Type: unix.IPPROTO_FRAGMENT, Offset: 2, Len: 2, Op: expr.ExthdrOpIpv6}
+	early.add("a later fragment", ipv4.field(6, 2), masked(0x1f, 0xff), nonZero, accept())
+	early.add("a later fragment", ipv6.matches(), encode(fragmentHeader), masked(0xff, 0xf8), nonZero, accept())
+
 	if len(enforced) > 0 {
-		early.add("a bare SYN is no reply", isProtocol(policy.TCP),
-			payload(expr.PayloadBaseTransportHeader, flagsOffset, 1), masked(syn|ack), equals(syn),
+		early.add("a bare SYN is no reply", isProtocol(policy.TCP), flags, equals(syn),
 			destinationPort(), in(l.use(portSet("enforced_tcp_ports", enforced))), goTo(portsOf(policy.TCP)))
 	}
 	early.add("shows its ports", destinationPort(), compare(expr.CmpOpLte, portKey(math.MaxUint16)...), accept())
@@ -212,11 +221,6 @@ func (l *layout) addExemptions(forwarded []host.Service) {
 	exempt.add("", meta(expr.MetaKeyIIF), equals(hostOrder(loopbackIndex)...), accept())
 	exempt.add("", encode(&expr.Ct{Key: expr.CtKeyDIRECTION, Register: register}), equals(replyDirection), accept())
 
-	nonZero := compare(expr.CmpOpNeq, 0, 0)
-	fragmentHeader := &expr.Exthdr{DestRegister: register, Type: unix.IPPROTO_FRAGMENT, Offset: 2, Len: 2, Op: expr.ExthdrOpIpv6}
-	exempt.add("a later fragment", ipv4.field(6, 2), masked(0x1f, 0xff), nonZero, accept())
-	exempt.add("a later fragment", ipv6.matches(), encode(fragmentHeader), masked(0xff, 0xf8), nonZero, accept())
-
 	for _, f := range families {
 		l.addForwarded(exempt, f, forwarded)
 	}
@@ -225,6 +229,7 @@ func (l *layout) addExemptions(forwarded []host.Service) {
 		hostOrder(unix.RTN_LOCAL), hostOrder(unix.RTN_BROADCAST), hostOrder(unix.RTN_ANYCAST), hostOrder(unix.RTN_MULTICAST),
 	})
 	route := expr.Fib{Register: register, ResultADDRTYPE: true, FlagDADDR: true}
+	exempt.add("for this node, the usual way", encode(&route), equals(hostOrder(unix.RTN_LOCAL)...), goBack())
 	exempt.add("for this node", encode(&route), in(l.use(local)), goBack())
 	route.FlagIIF = true
 	exempt.add("for this node, in a VRF", encode(&route), in(local.name), goBack())

@@ -106,7 +106,7 @@ func (l *layout) addMembers(name string, f family, spans []addrset.Span) code {
 		branches = append(branches, branch{
 			first:  f.key.append(nil, piece[0].First),
 			last:   f.key.append(nil, piece[len(piece)-1].Last),
-			action: join(f.loadSource(), in(l.use(intervalSet(label, f.key, piece))), accept()),
+			action: join(f.loadSource(), in(l.use(spanSet(label, f.key, piece, 2*len(piece)))), accept()),
 		})
 	}
 	if len(branches) == 1 {

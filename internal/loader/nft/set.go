@@ -56,6 +56,29 @@ type set struct {
 	elements iter.Seq2[[]byte, bool]
 }
 
+// spanSet returns a set of the spans' numbers. Where they are few it lists each one,
+// since the kernel then uses a hash table or a bitmap, which is several times faster than its intervals.
+func spanSet(label string, key keyType, spans []addrset.Span, few int) *set {
+	size := 0
+	for _, span := range spans {
+		width := span.Last.Minus(span.First)
+		if width.Hi > 0 || width.Lo >= uint64(few-size) {
+			return intervalSet(label, key, spans)
+		}
+		size += int(width.Lo) + 1
+	}
+	return constantSet(label, key, 0, func(yield func([]byte, bool) bool) {
+		buf := make([]byte, 0, key.size)
+		for _, span := range spans {
+			for n, end := span.First, span.Last.Next(); n != end; n = n.Next() {
+				if !yield(key.append(buf, n), false) {
+					return
+				}
+			}
+		}
+	})
+}
+
 func intervalSet(label string, key keyType, spans []addrset.Span) *set {
 	elements := func(yield func([]byte, bool) bool) {
 		buf := make([]byte, 0, key.size)
@@ -75,15 +98,13 @@ func intervalSet(label string, key keyType, spans []addrset.Span) *set {
 func plainSet(label string, key keyType, keys [][]byte) *set {
 	slices.SortFunc(keys, bytes.Compare)
 	keys = slices.CompactFunc(keys, bytes.Equal)
-	s := constantSet(label, key, 0, func(yield func([]byte, bool) bool) {
+	return constantSet(label, key, 0, func(yield func([]byte, bool) bool) {
 		for _, k := range keys {
 			if !yield(k, false) {
 				return
 			}
 		}
 	})
-	s.extra = sized(len(keys)) // A known size gets the faster, fixed hash table.
-	return s
 }
 
 func sized(elements int) attrs {
@@ -91,12 +112,16 @@ func sized(elements int) attrs {
 }
 
 func constantSet(label string, key keyType, flags uint32, elements iter.Seq2[[]byte, bool]) *set {
-	var contents []byte
+	contents, size := append(make([]byte, 0, 4096), byte(flags)), 0
 	for k := range elements {
-		contents = append(contents, k...)
+		contents, size = append(contents, k...), size+1
 	}
 	digest := sha256.Sum256(contents)
-	return &set{name: fmt.Sprintf("%s_%x", label, digest[:10]), key: key, flags: flags | unix.NFT_SET_CONSTANT, elements: elements}
+	s := &set{name: fmt.Sprintf("%s_%x", label, digest[:10]), key: key, flags: flags | unix.NFT_SET_CONSTANT, elements: elements}
+	if flags&unix.NFT_SET_INTERVAL == 0 {
+		s.extra = sized(size) // A known size gets the faster, fixed hash table.
+	}
+	return s
 }
 
 // declaredAs reports whether the kernel's set of this name is of the right kind.

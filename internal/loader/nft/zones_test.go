@@ -26,7 +26,7 @@ func scattered(size int) addrset.Set {
 }
 
 func TestLargeZoneLoadsWhole(t *testing.T) {
-	n, zone := newNode(t), scattered(2*largestPiece + scaled(20_000))
+	n, zone := newNode(t), scattered(2*largestPiece+scaled(20_000))
 	n.apply(sampleWith(zone))
 	for first, last := range zone.Ranges() {
 		n.send(udp(first.String(), guardedPort), udp(last.String(), guardedPort))
@@ -48,7 +48,7 @@ func TestLargeZoneLoadsWhole(t *testing.T) {
 }
 
 func TestOneMemberRewritesOnePiece(t *testing.T) {
-	n, zone := newNode(t), scattered(2*largestPiece + scaled(20_000))
+	n, zone := newNode(t), scattered(2*largestPiece+scaled(20_000))
 	n.apply(sampleWith(zone))
 	before := n.survey().sets
 	n.expect(policy.Drop, udp("40.0.0.1", guardedPort))
