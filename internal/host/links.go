@@ -128,7 +128,7 @@ func (s *Snapshot) CheckVia(rs *policy.Ruleset) error {
 			}
 			problems = append(problems, policy.Problem{Message: fmt.Sprintf(
 				"zone %q: via names %q, which is a port of %q, so no packet would match; name %s instead",
-				source.Name, name, master.Name, instead)})
+				cmp.Or(source.Zone, source.Name), name, master.Name, instead)})
 		}
 	}
 	if len(problems) == 0 {

@@ -144,7 +144,9 @@ func TestReadSeesTheXDPProgram(t *testing.T) {
 	link, err := ns.Link("eth0")
 	labtest.Check(t, err)
 	for _, mode := range []int{unix.XDP_FLAGS_DRV_MODE, unix.XDP_FLAGS_SKB_MODE} {
-		attach := func(fd int) error { return ns.Do(func() error { return netlink.LinkSetXdpFdWithFlags(link, fd, mode) }) }
+		attach := func(fd int) error {
+			return ns.Do(func() error { return netlink.LinkSetXdpFdWithFlags(link, fd, mode) })
+		}
 		labtest.Check(t, attach(program.FD()))
 		if got := in(t, ns, host.Read).Named("eth0").XDPProgram; got != uint32(id) {
 			t.Errorf("mode %d: got program %d, want %d", mode, got, id)
