@@ -2,6 +2,8 @@ package agent
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"time"
@@ -11,8 +13,8 @@ import (
 	"portguard/internal/policy"
 )
 
-// listTime bounds the one list that a command makes.
-const listTime = 15 * time.Second
+// The one list that a command makes has listTime, but only retryTime more once a request has failed.
+const listTime, retryTime = 15 * time.Second, 2 * time.Second
 
 // AskCluster compiles a policy with what the API says now. If it does not answer, the facts that the
 // policy already has stand, and unanswered says why.
@@ -27,7 +29,17 @@ func AskCluster(ctx context.Context, loaded *Loaded, options kube.Options) (fres
 	if err != nil {
 		return nil, nil, err
 	}
-	unanswered = cluster.WaitForSync(ctx)
+	go every(ctx, retryTime/10, func() {
+		if slices.ContainsFunc(cluster.Notes(), func(note kube.Note) bool { return note.Name == kube.NoteAPI }) {
+			time.AfterFunc(retryTime, cancel)
+		}
+	})
+	if cluster.WaitForSync(ctx) != nil {
+		unanswered = errors.New("the Kubernetes API gave no complete list")
+		for _, note := range cluster.Notes() {
+			unanswered = fmt.Errorf("%w; %s", unanswered, note.Detail)
+		}
+	}
 	fresh, err = loaded.WithFacts(cluster.Facts())
 	return fresh, unanswered, err
 }

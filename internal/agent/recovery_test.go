@@ -144,9 +144,10 @@ func saveWithFacts(t *testing.T, n *agenttest.Node) {
 func TestSavedMembersAreEnforcedWhileTheAPIIsDown(t *testing.T) {
 	n := newNode(t)
 	saveWithFacts(t, n)
+	n.Expect(0, "only saved members", "apply")
+	n.Besiege(portA)
 	daemon := n.Daemon(followsCluster)
 	n.Guards(portA)
-	n.Besiege(portA)
 	labtest.Eventually(t, func() error {
 		if !n.HasGap("kubernetes-api") {
 			return fmt.Errorf("no gap for the API in %+v", n.Status().Gaps)
@@ -158,6 +159,7 @@ func TestSavedMembersAreEnforcedWhileTheAPIIsDown(t *testing.T) {
 	// Without the saved members the rule could only audit, so the kernel's policy is better left alone.
 	_ = daemon.Stop(syscall.SIGKILL)
 	labtest.Check(t, os.RemoveAll(n.StateDir))
+	n.Expect(2, "would only audit", "apply")
 	n.Start("run")
 	n.AwaitStatus(false, false, "it is left as it is")
 	n.Guards(portA)

@@ -64,7 +64,7 @@ func (n Node) Status(ctx context.Context, source Source) (*Status, error) {
 func (v *view) whyNotReady() string {
 	switch {
 	case v.enforcing():
-		return strings.Join(v.policy.Ruleset.Waiting, "; ")
+		return strings.Join(v.policy.Ruleset.Waiting, "\n")
 	case v.report != nil && !v.report.Ready:
 		return v.report.Reason
 	case v.policy != nil && !v.kernel.Present:

@@ -104,7 +104,10 @@ func (w *Writer) Enforce(loaded *Loaded) (loader.Result, error) {
 // Keep makes a policy that is in the kernel the last good one, and ends any trial.
 func (w *Writer) Keep(loaded *Loaded) error {
 	if loaded.Disabled() {
-		return w.Store.Abandon()
+		if err := w.Store.Abandon(); err != nil {
+			return fmt.Errorf("the guard is out of the kernel, but a reboot may bring it back: %w", err)
+		}
+		return nil
 	}
 	// A trial that outlived a failed save would later undo this policy.
 	if err := errors.Join(loaded.keepIn(w.Store), w.Store.EndTrial()); err != nil {
@@ -142,5 +145,5 @@ func (w *Writer) Remove() (found bool, err error) {
 	if err := w.Unguard(); err != nil {
 		return found, err
 	}
-	return found, w.Store.Abandon()
+	return found, w.Keep(disabled())
 }

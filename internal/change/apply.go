@@ -169,7 +169,7 @@ func Restore(ctx context.Context, node agent.Node, source agent.Source) (out Out
 		return out, err
 	}
 	if out.Loaded.Disabled() {
-		return out, w.Store.Abandon()
+		return out, w.Keep(out.Loaded)
 	}
 	// The state folder may be read-only this early in a boot, when a trial is void anyway.
 	if err := w.Store.EndTrial(); err != nil {

@@ -36,10 +36,13 @@ func (h Holder) String() string {
 	if h.Command != "" {
 		name = "`portguard " + h.Command + "`"
 	}
-	if h.PID == 0 {
-		return name + " (in another container, or of another user)"
+	switch {
+	case h.PID != 0:
+		return fmt.Sprintf("%s (pid %d)", name, h.PID)
+	case h.Command != "":
+		return name + " in another container"
 	}
-	return fmt.Sprintf("%s (pid %d)", name, h.PID)
+	return name
 }
 
 // HeldError says who has the lock.
@@ -49,11 +52,14 @@ func (e *HeldError) Error() string {
 	if !e.Holder.Daemon {
 		return fmt.Sprintf("%s holds the guard and has not finished; try again when it has", e.Holder)
 	}
-	advice := "stop it first"
-	if e.Holder.Config != "" {
-		advice = "edit " + e.Holder.Config + ", which it follows, or stop it first"
+	advice := "stop it first (systemctl stop portguard)"
+	if e.Holder.PID == 0 {
+		advice = "stop it first"
 	}
-	return fmt.Sprintf("the daemon, %s, holds the guard; %s (systemctl stop portguard)", e.Holder, advice)
+	if e.Holder.Config != "" {
+		advice = "edit " + e.Holder.Config + ", which it follows, or " + advice
+	}
+	return fmt.Sprintf("the daemon, %s, holds the guard; %s", e.Holder, advice)
 }
 
 // Lock is the right to write.

@@ -56,7 +56,7 @@ func (s *Store) load(name string, into record) error {
 func (s *Store) decode(name string, into any) ([]byte, error) {
 	path := s.path(name)
 	text, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
+	if isAbsent(err) {
 		return nil, ErrNotFound
 	}
 	if err != nil {
@@ -77,6 +77,10 @@ func (s *Store) decode(name string, into any) ([]byte, error) {
 		return nil, corrupt(path, err)
 	}
 	return text, nil
+}
+
+func isAbsent(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
 var errChecksum = errors.New("its checksum does not match")

@@ -3,7 +3,6 @@ package state
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"sync"
@@ -84,7 +83,7 @@ func (s *Store) delete(name string) error {
 			err = syncFolder(s.Dir)
 		}
 	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err != nil && !isAbsent(err) {
 		return fmt.Errorf("clear what was saved: %w", withAdvice(err))
 	}
 	s.sweep()
