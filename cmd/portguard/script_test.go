@@ -31,7 +31,9 @@ func mainUnprivileged() {
 }
 
 // TestScripts runs commands that change nothing.
-func TestScripts(t *testing.T) { runScripts(t, "testdata/script", func(*testscript.Env) error { return nil }) }
+func TestScripts(t *testing.T) {
+	runScripts(t, "testdata/script", func(*testscript.Env) error { return nil })
+}
 
 // TestKernelScripts gives each script a network namespace with an eth0, and a bpffs.
 func TestKernelScripts(t *testing.T) {

@@ -131,7 +131,7 @@ func TestATrialIsUndoneThoughItsCommandIsKilled(t *testing.T) {
 	defer reader.Close()
 	defer writer.Close()
 	go func() { _, _ = writer.Write(make([]byte, 1<<20)) }()
-	cmd := n.Command("apply", "--config", n.Write(n.Path("new.yaml"), guarding(portB)), "--confirm-within", "4s")
+	cmd := n.Command("apply", "--config", n.Write(n.Path("new.yaml"), guarding(portB)), "--confirm-within", "1h")
 	cmd.Stdout, cmd.SysProcAttr = writer, &syscall.SysProcAttr{Setsid: true}
 	apply := labtest.Start(t, n.Node.Namespace, cmd)
 	n.AwaitGuards(portB)
@@ -140,16 +140,24 @@ func TestATrialIsUndoneThoughItsCommandIsKilled(t *testing.T) {
 		t.Fatal("the command ended by itself")
 	}
 	signalTimers(n, syscall.SIGHUP)
-	n.AwaitGuards(portA)
-}
+	n.Guards(portB)
 
-func TestATimerThatIsToldToStopUndoesTheTrialFirst(t *testing.T) {
-	n := newNode(t)
-	n.Apply(guarding(portA))
-	try(n, guarding(portB), "1h")
 	// systemd-logind sends these two when it ends a session.
 	signalTimers(n, syscall.SIGTERM)
 	signalTimers(n, syscall.SIGHUP)
+	awaitNoTimer(t, n)
+	n.Guards(portA)
+}
+
+func TestApplyingOrStartingTheDaemonEndsATrial(t *testing.T) {
+	n := newNode(t)
+	try(n, guarding(portB), "1h")
+	n.Apply(guarding(portA))
+	awaitNoTimer(t, n)
+	n.Guards(portA)
+
+	try(n, guarding(portB), "1h")
+	n.Daemon("rules: [")
 	awaitNoTimer(t, n)
 	n.Guards(portA)
 }
@@ -166,7 +174,7 @@ func TestTheDaemonUndoesATrial(t *testing.T) {
 	n := newNode(t)
 	daemon := n.Daemon(guarding(portA))
 	n.Besiege(portA)
-	try(n, guarding(portA, portB), "1s")
+	try(n, guarding(portA, portB), "3s")
 	signalTimers(n, syscall.SIGKILL)
 	daemon.AwaitLog("not confirmed in time")
 	n.AwaitStatus(true, true, "")
@@ -233,6 +241,14 @@ func TestTheDaemonIsGivenNoTrialThatCouldNotLast(t *testing.T) {
 	relative := strings.Replace(guarding(portB), "zones:\n", "zones:\n  more: {files: [members.txt]}\n", 1)
 	refuse("does not mean the same", n.Write(n.Path("elsewhere/new.yaml"), relative))
 	n.Guards(portA)
+
+	labtest.Check(t, daemon.Stop(syscall.SIGTERM))
+	volume := t.TempDir()
+	labtest.Check(t, syscall.Mount("tmpfs", volume, "tmpfs", syscall.MS_RDONLY, ""))
+	t.Cleanup(func() { _ = syscall.Unmount(volume, syscall.MNT_DETACH) })
+	daemon = n.Start("run", "--config", volume+"/config.yaml")
+	daemon.AwaitLog("msg=ready")
+	refuse("read-only file system", candidate)
 
 	labtest.Check(t, daemon.Stop(syscall.SIGTERM))
 	n.Start("run", "--cluster", lab.Nodes4).AwaitLog("msg=ready")

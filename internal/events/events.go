@@ -22,6 +22,8 @@ const (
 	countInterval = time.Second
 	// drainTime lets the events of the packets that were counted last arrive.
 	drainTime = 200 * time.Millisecond
+	// newLinkInterval is the least time between two searches for a link that is not known.
+	newLinkInterval = 20 * time.Millisecond
 )
 
 // Packet is one dropped or audited packet.
@@ -73,15 +75,19 @@ func Follow(ctx context.Context, node agent.Node, source agent.Source, sink Sink
 	}
 	sink.Following(!errors.Is(f.names.readRules(), agent.ErrNothingEnforced))
 	for last := false; !last; {
-		if err := f.relay(ctx, countInterval-drainTime); err != nil {
-			return err
+		until, wait := ctx, countInterval
+		if last = ctx.Err() != nil; last {
+			until, wait = streaming, drainTime
 		}
-		last = ctx.Err() != nil
+		// The counters are read before the wait, so that the events of all that they count can arrive.
 		if counts, err := guard.Counts(); err == nil {
 			f.tally.count(counts)
 		}
-		if err := f.relay(streaming, drainTime); err != nil {
+		if err := f.relay(until, wait); err != nil {
 			return err
+		}
+		if until.Err() != nil {
+			continue
 		}
 		if missed := f.tally.leftOut(); missed > 0 {
 			if err := sink.LeftOut(LeftOut{time.Now(), missed}); err != nil {
@@ -179,7 +185,7 @@ func (n *names) rule(id policy.RuleID) string {
 
 func (n *names) link(index int) string {
 	// Links are renamed, so even a known one is looked up again.
-	if age := time.Since(n.hostRead); age > countInterval || age > drainTime/10 && n.host.Interface(index) == nil {
+	if age := time.Since(n.hostRead); age > countInterval || age > newLinkInterval && n.host.Interface(index) == nil {
 		if n.host, _ = host.Read(); n.host == nil {
 			n.host = &host.Snapshot{}
 		}

@@ -44,7 +44,8 @@ func TestEveryPacketIsShownOrCountedAsLeftOut(t *testing.T) {
 			labtest.Check(t, lines.Stop(syscall.SIGINT))
 
 			var shown, leftOut uint64
-			for line := range strings.Lines(lines.Log()[strings.Index(lines.Log(), "{"):]) {
+			_, objects, _ := strings.Cut(lines.Log(), "Ctrl-C stops.\n")
+			for line := range strings.Lines(objects) {
 				var packet events.Packet
 				var missed events.LeftOut
 				labtest.Check(t, json.Unmarshal([]byte(line), &packet), json.Unmarshal([]byte(line), &missed))

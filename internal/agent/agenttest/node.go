@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 
 	"portguard/internal/agent"
@@ -65,6 +66,9 @@ func (n *Node) Path(name string) string { return filepath.Join(n.Dir, name) }
 // Write writes a file in place, and returns its path.
 func (n *Node) Write(path, text string) string {
 	n.t.Helper()
+	// A process that another test forks meanwhile would keep the file open for writing.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	labtest.Check(n.t, os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644))
 	return path
 }
