@@ -42,6 +42,8 @@ type layout struct {
 	spare map[string]bool
 	// named holds the names of the chains and sets so far.
 	named map[string]bool
+	// zones spares the next layout the cutting and hashing of those that have not changed.
+	zones, earlierZones map[zoneKey][]piece
 }
 
 type chain struct {
@@ -117,8 +119,12 @@ func (in inputs) identity() string {
 	return fmt.Sprintf("%s %v %x", in.ruleset.Digest(), in.forwarded, in.fastPathAudits)
 }
 
-func newLayout(in inputs) *layout {
-	l := &layout{spare: map[string]bool{}, named: map[string]bool{}}
+// newLayout takes what it can from earlier, which may be nil.
+func newLayout(in inputs, earlier *layout) *layout {
+	l := &layout{spare: map[string]bool{}, named: map[string]bool{}, zones: map[zoneKey][]piece{}}
+	if earlier != nil {
+		l.earlierZones = earlier.zones
+	}
 	rs := in.ruleset
 	l.chain(digestPrefix + rs.Digest())
 	early, main := l.baseChain(earlyChain, earlyPriority), l.baseChain(mainChain, mainPriority)
@@ -128,6 +134,7 @@ func newLayout(in inputs) *layout {
 	}
 	l.addExemptions(in.forwarded)
 	l.addRules(in)
+	l.earlierZones = nil
 	return l
 }
 

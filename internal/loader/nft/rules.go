@@ -88,8 +88,8 @@ func (l *layout) addAuditing(name string, admit []rule) {
 func (l *layout) addSource(source policy.Source) []rule {
 	var admit chain
 	for _, f := range families {
-		if spans := source.Members.Spans(f.Family); len(spans) > 0 {
-			members := l.addMembers(source.Name, f, spans)
+		if len(source.Members.Spans(f.Family)) > 0 {
+			members := l.addMembers(source, f)
 			for _, via := range arrivesVia(source.Via) {
 				admit.add(source.Name, via, members)
 			}
@@ -98,21 +98,23 @@ func (l *layout) addSource(source policy.Source) []rule {
 	return admit.rules
 }
 
-// addMembers returns the code that accepts a packet from one of the spans.
-func (l *layout) addMembers(name string, f family, spans []addrset.Span) code {
-	label := "from" + f.suffix + "_" + identifier(name)
+// addMembers returns the code that accepts a packet from one of the source's members.
+func (l *layout) addMembers(source policy.Source, f family) code {
+	label := "from" + f.suffix + "_" + identifier(source.Name)
+	key := zoneKey{label, source.Members.Digest()}
+	zone := l.earlierZones[key]
+	if zone == nil {
+		zone = cutZone(label, f, source.Members.Spans(f.Family))
+	}
+	l.zones[key] = zone
 	var branches []branch
-	for _, piece := range pieces(spans) {
-		branches = append(branches, branch{
-			first:  f.key.append(nil, piece[0].First),
-			last:   f.key.append(nil, piece[len(piece)-1].Last),
-			action: join(f.loadSource(), in(l.use(spanSet(label, f.key, piece, 2*len(piece)))), accept()),
-		})
+	for _, p := range zone {
+		branches = append(branches, branch{first: p.first, last: p.last, action: join(f.loadSource(), in(l.use(p.set)), accept())})
 	}
 	if len(branches) == 1 {
 		return join(f.matches(), branches[0].action)
 	}
-	unique := sha256.Sum256([]byte(name))
+	unique := sha256.Sum256([]byte(source.Name))
 	search := fmt.Sprintf("%s_%x", label, unique[:8])
 	l.addSearch(search, f.source(), addressFanOut, branches)
 	return join(f.matches(), jump(search))

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"fmt"
 	"slices"
 
@@ -50,18 +51,35 @@ const (
 	largestPiece  = 2048
 )
 
-// pieces cuts spans where their own addresses say so, not at fixed counts:
+// piece is the set of a zone's members from first to last.
+type piece struct {
+	first, last []byte
+	set         *set
+}
+
+// zoneKey stands for the pieces of one family of a zone.
+type zoneKey struct {
+	label   string
+	members [sha256.Size]byte
+}
+
+// cutZone cuts spans where their own addresses say so, not at fixed counts:
 // a member that comes or goes then moves no cut but its own.
-func pieces(spans []addrset.Span) [][]addrset.Span {
-	var cut [][]addrset.Span
-	for len(spans) > largestPiece {
-		end := smallestPiece
-		for end < largestPiece && !startsPiece(spans[end].First) {
-			end++
+func cutZone(label string, f family, spans []addrset.Span) []piece {
+	var pieces []piece
+	for len(spans) > 0 {
+		end := len(spans)
+		if end > largestPiece {
+			for end = smallestPiece; end < largestPiece && !startsPiece(spans[end].First); {
+				end++
+			}
 		}
-		cut, spans = append(cut, spans[:end]), spans[end:]
+		// An interval takes two elements, so listing up to that many addresses for each costs no more.
+		members := spanSet(label, f.key, spans[:end], 2*end)
+		pieces = append(pieces, piece{f.key.append(nil, spans[0].First), f.key.append(nil, spans[end-1].Last), members})
+		spans = spans[end:]
 	}
-	return append(cut, spans)
+	return pieces
 }
 
 // startsPiece is true of one address in 256, however regular the addresses are.

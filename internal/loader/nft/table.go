@@ -102,7 +102,7 @@ func (t *Table) resurvey(c *conn) error {
 func (t *Table) compare(c *conn, want layer.Want) (*change, error) {
 	in := inputsOf(want)
 	if identity := in.identity(); identity != t.identity {
-		t.wanted, t.identity, t.settled = newLayout(in), identity, nil
+		t.wanted, t.identity, t.settled = newLayout(in, t.wanted), identity, nil
 	}
 	for attempt := 1; ; attempt++ {
 		if err := t.resurvey(c); err != nil || t.settled != nil {

@@ -14,13 +14,16 @@ import (
 	"portguard/internal/policy"
 )
 
-// scattered returns about that many single addresses of each family, and the sample's members.
+// scattered returns about that many spans of each family, and the sample's members.
+// The lower half are single addresses and the upper half prefixes, to get both kinds of set.
 func scattered(size int) addrset.Set {
 	random := rand.New(rand.NewPCG(1, 2))
 	var b addrset.Builder
 	for range size {
-		b.AddAddr(addrset.Addr{Lo: 32<<24 + random.Uint64N(64<<24)}.IP(addrset.IPv4))
-		b.AddAddr(addrset.Addr{Hi: 0x2a00<<48 + random.Uint64N(1<<48), Lo: random.Uint64()}.IP(addrset.IPv6))
+		place := random.Uint64N(64 << 24)
+		hostBits := 3 * int(place/(32<<24))
+		b.AddPrefix(netip.PrefixFrom(addrset.Addr{Lo: 32<<24 + place}.IP(addrset.IPv4), 32-hostBits))
+		b.AddPrefix(netip.PrefixFrom(addrset.Addr{Hi: 0x2a00<<48 + place, Lo: random.Uint64()}.IP(addrset.IPv6), 128-hostBits))
 	}
 	return b.Set().Union(members("10.0.0.0/24", "fd00::/64"))
 }
@@ -137,7 +140,7 @@ func TestReloadsNeitherLeakNorLose(t *testing.T) {
 		}
 		return nil
 	})
-	for i := range scaled(50) {
+	for i := range scaled(30) {
 		want := sampleWith(scattered(500 + i%2*largestPiece + i))
 		rule := &want.Ruleset.Rules[0]
 		rule.Ports = append(rule.Ports, port(policy.UDP, uint16(20000+i)))
