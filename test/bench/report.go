@@ -1,0 +1,122 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"regexp"
+	"runtime"
+	"slices"
+	"strings"
+)
+
+// row is a subject and what a table calls it.
+type row struct{ name, title string }
+
+// describeMachine is called before the run, which adds to the load.
+func describeMachine() string {
+	find := func(file, pattern string) string {
+		text, _ := os.ReadFile(file)
+		if match := regexp.MustCompile(pattern).FindSubmatch(text); match != nil {
+			return string(match[1])
+		}
+		return "unknown"
+	}
+	return fmt.Sprintf("Linux %s on %d cores (%s, %s), with a load average of %s at the start.",
+		find("/proc/sys/kernel/osrelease", `^(\d+\.\d+)`), runtime.NumCPU(), find("/proc/cpuinfo", `model name\s*: (.*)`),
+		runtime.GOARCH, find("/proc/loadavg", `^(\S+)`))
+}
+
+// report returns every figure as Markdown.
+func (b *bench) report(conditions string) string {
+	var judged [][]string
+	for _, t := range targets {
+		if line := t.judge(b.figures); line != nil {
+			judged = append(judged, line)
+		}
+	}
+	text := fmt.Sprintf("%s Best of %d rounds of %s packets.\n", conditions, b.rounds, withCommas(b.packets)) +
+		table("Targets", []string{"work", "target", "worst measured", "with the zone", "result"}, judged)
+
+	var subjects []row
+	for _, g := range guards {
+		subjects = append(subjects, row{g.name, g.title})
+	}
+	for _, w := range workloads {
+		text += b.byZone(w.title+": ns for each packet", w.name, subjects)
+	}
+	text += b.byZone("Source lookup alone: ns to find a member", findMember, lookups)
+	text += b.byZone("Source lookup alone: ns to miss an outsider", missOutsider, lookups)
+	text += b.byWork("Loading", []figure{
+		{subject: applyCommand, work: wallTime}, {subject: nftCommand, work: wallTime},
+		{subject: applyCommand, work: cpuTime}, {subject: nftCommand, work: cpuTime},
+		{subject: applyCommand, work: peakMemory}, {subject: nftCommand, work: peakMemory},
+		{subject: runningGuard, work: firstLoad}, {subject: runningGuard, work: changeBeside},
+		{subject: runningGuard, work: changeInside}, {subject: runningGuard, work: noChange},
+		{subject: runningGuard, work: mapMemory},
+	})
+	return text
+}
+
+func (b *bench) byZone(title, work string, subjects []row) string {
+	return b.grid(title, work, len(subjects), func(i int) (string, figure) {
+		return subjects[i].title, figure{subject: subjects[i].name, work: work}
+	})
+}
+
+func (b *bench) byWork(title string, rows []figure) string {
+	return b.grid(title, rows[0].work, len(rows), func(i int) (string, figure) { return rows[i].subject + ": " + rows[i].work, rows[i] })
+}
+
+// grid has a column for each zone with which the work was measured, and leaves out the rows that were not.
+func (b *bench) grid(title, work string, rows int, rowAt func(int) (string, figure)) string {
+	shapes := b.figures.shapes(work)
+	header := []string{""}
+	for _, s := range shapes {
+		header = append(header, s.String())
+	}
+	var lines [][]string
+	for i := range rows {
+		label, name := rowAt(i)
+		line := []string{label}
+		for _, name.shape = range shapes {
+			if value, ok := b.figures[name]; ok {
+				line = append(line, amount(value))
+			}
+		}
+		if len(line) > 1 {
+			lines = append(lines, line)
+		}
+	}
+	return table(title, header, lines)
+}
+
+func table(title string, header []string, lines [][]string) string {
+	if len(lines) == 0 {
+		return ""
+	}
+	var text strings.Builder
+	fmt.Fprintf(&text, "\n### %s\n\n", title)
+	for _, cells := range slices.Concat([][]string{header, slices.Repeat([]string{"---"}, len(header))}, lines) {
+		fmt.Fprintf(&text, "| %s |\n", strings.Join(cells, " | "))
+	}
+	return text.String()
+}
+
+const (
+	figuresBegin = "<!-- `make bench-docs` writes from here -->\n"
+	figuresEnd   = "<!-- to here -->\n"
+)
+
+// updatePage replaces what lies between the page's two marks.
+func updatePage(path, report string) error {
+	page, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	before, rest, _ := strings.Cut(string(page), figuresBegin)
+	_, after, marked := strings.Cut(rest, figuresEnd)
+	if !marked {
+		return fmt.Errorf("%s lacks the lines %q and %q", path, figuresBegin, figuresEnd)
+	}
+	return os.WriteFile(path, []byte(before+figuresBegin+"\n"+report+"\n"+figuresEnd+after), 0o644)
+}
