@@ -55,6 +55,9 @@ func (a *app) policyToPlan(ctx context.Context, cluster kube.Options) (loaded *a
 	if loaded, err = a.filePolicy(); err != nil || len(loaded.Ruleset.Waiting) == 0 && cluster.Kubeconfig == "" {
 		return loaded, nil, err
 	}
+	if loaded.Policy.Kubernetes {
+		a.stderr.linef("Asking Kubernetes for the members of the cluster...")
+	}
 	fresh, unanswered, err := agent.AskCluster(ctx, loaded, cluster)
 	if failure := cmp.Or(err, unanswered); failure != nil {
 		notes = append(notes, "only saved members of the cluster are known: "+failure.Error())
