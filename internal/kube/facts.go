@@ -28,11 +28,15 @@ func (v *view) complete(origins ...kind) bool {
 	return !slices.ContainsFunc(origins, func(k kind) bool { return !v[k].listed })
 }
 
+// lists holds members record by record, to be copied once, when their number is known.
+type lists = [][]netip.Prefix
+
 // members returns the addresses and ranges of every record of these kinds.
-func (v *view) members(of func(*record) []netip.Prefix, origins ...kind) (found []netip.Prefix) {
+func (v *view) members(of func(*record) []netip.Prefix, origins ...kind) (found lists) {
 	for _, kind := range origins {
+		found = slices.Grow(found, len(v[kind].records))
 		for _, r := range v[kind].records {
-			found = append(found, of(r)...)
+			found = append(found, of(r))
 		}
 	}
 	return found
@@ -42,14 +46,14 @@ func addressesOf(r *record) []netip.Prefix { return r.addresses }
 func rangesOf(r *record) []netip.Prefix    { return r.ranges }
 
 // nodeAddresses returns the addresses of the matching Nodes. A CiliumNode counts only beside the Node of its name.
-func (v *view) nodeAddresses(matches func(labels.Labels) bool) (found []netip.Prefix) {
+func (v *view) nodeAddresses(matches func(labels.Labels) bool) (found lists) {
 	for name, node := range v[nodes].records {
 		if !matches(&node.labels) {
 			continue
 		}
-		found = append(found, node.addresses...)
+		found = append(found, node.addresses)
 		if twin := v[ciliumNodes].records[name]; twin != nil {
-			found = append(found, twin.addresses...)
+			found = append(found, twin.addresses)
 		}
 	}
 	return found
@@ -63,7 +67,7 @@ func isControlPlane(l labels.Labels) bool {
 func (c *Cluster) deriveFacts() policy.Facts {
 	v := &c.view
 	facts := policy.Facts{Zones: map[string][]netip.Prefix{}, FromNodes: map[string][]netip.Prefix{}}
-	zone := func(name string, seen []netip.Prefix, origins ...kind) {
+	zone := func(name string, seen lists, origins ...kind) {
 		settle(facts.Zones, c.saved.Zones, name, seen, v.complete(origins...))
 	}
 	servers := v.members(addressesOf, apiEndpoints)
@@ -93,19 +97,20 @@ func (c *Cluster) deriveFacts() policy.Facts {
 
 // settle decides one zone. Until its lists are complete, what was seen only adds to
 // what was saved; with nothing saved, it stays unknown.
-func settle(zones, saved map[string][]netip.Prefix, name string, seen []netip.Prefix, complete bool) {
+func settle(zones, saved map[string][]netip.Prefix, name string, seen lists, complete bool) {
 	if !complete {
 		held, known := saved[name]
 		if !known {
 			return
 		}
-		seen = append(seen, held...)
+		seen = append(seen, held)
 	}
-	if seen == nil {
-		seen = []netip.Prefix{}
+	members := slices.Concat(seen...)
+	if members == nil {
+		members = []netip.Prefix{}
 	}
-	slices.SortFunc(seen, netip.Prefix.Compare)
-	zones[name] = slices.Compact(seen)
+	slices.SortFunc(members, netip.Prefix.Compare)
+	zones[name] = slices.Compact(members)
 }
 
 func sameFacts(a, b policy.Facts) bool {
