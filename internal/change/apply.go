@@ -61,8 +61,12 @@ func Apply(ctx context.Context, r Request) (out Outcome, err error) {
 		return out, err
 	}
 	w, err := r.Node.Lock(ctx, "apply")
-	if held, ok := errors.AsType[*lock.HeldError](err); ok && held.Holder.Daemon && r.ConfirmWithin > 0 {
-		err = r.handOver(ctx, held.Holder, &out)
+	if held, ok := errors.AsType[*lock.HeldError](err); ok && held.Holder.Daemon {
+		if r.ConfirmWithin > 0 {
+			err = r.handOver(ctx, held.Holder, &out)
+		} else if held.Holder.Config != "" && held.Holder.PID != 0 {
+			err = fmt.Errorf("%w\nto try a change safely, make it in a copy and run `portguard apply --config COPY --confirm-within 60s`", err)
+		}
 		return out, err
 	}
 	if err != nil {
