@@ -85,7 +85,8 @@ rules:
 func newZone(s shape, dir string) (*zone, error) {
 	z := &zone{shape: s, config: filepath.Join(dir, "config.yaml")}
 	random := rand.New(rand.NewPCG(uint64(s.family), uint64(s.size)))
-	for seen := make(map[addrset.Addr]bool, s.size); len(z.members) < s.size; {
+	const mostMembers = 999_999 // With the one in `nodes`, that is all that a policy may list.
+	for seen := make(map[addrset.Addr]bool, s.size); len(z.members) < min(s.size, mostMembers); {
 		if a := s.randomAddress(random, 0); !seen[a] {
 			z.members, seen[a] = append(z.members, a), true
 		}
