@@ -110,14 +110,14 @@ func (w wire) isOpen(t *testing.T) {
 // isGuarded checks that the member gets in and the outsider does not.
 func (w wire) isGuarded(t *testing.T) {
 	t.Helper()
-	w.staysGuarded(t, func() {})
+	w.staysGuarded(t, func() { time.Sleep(300 * time.Millisecond) })
 }
 
 // staysGuarded checks that, all through action, the outsider is never answered and the member always is.
 func (w wire) staysGuarded(t *testing.T, action func()) {
 	t.Helper()
 	w.staysClosed(t, func() {
-		defer repeat(t, "the member's probes were lost", memberRoutes, 200*time.Millisecond, func(r route) bool {
+		defer repeat(t, "probes from the member were lost", memberRoutes, 200*time.Millisecond, func(r route) bool {
 			_, err := w.probe(r, lab.Patience)
 			return err != nil
 		})()
@@ -128,7 +128,7 @@ func (w wire) staysGuarded(t *testing.T, action func()) {
 // staysClosed checks that the outsider is never answered during action, and that the member is afterwards.
 func (w wire) staysClosed(t *testing.T, action func()) {
 	t.Helper()
-	defer repeat(t, "the outsider's probes got in", outsiderRoutes, 10*time.Millisecond, func(r route) bool {
+	defer repeat(t, "probes from the outsider got in", outsiderRoutes, 10*time.Millisecond, func(r route) bool {
 		answered, _ := w.probe(r, 2*time.Second)
 		return answered
 	})()
@@ -170,9 +170,9 @@ func repeat(t *testing.T, complaint string, routes []route, interval time.Durati
 		close(stop)
 		probes.Wait()
 		if len(bad) > 0 {
-			t.Errorf("of %d in all, %s: %v", sent, complaint, bad)
+			t.Errorf("of %d %s: %v", sent, complaint, bad)
 		} else {
-			t.Logf("0 of %d: %s", sent, complaint)
+			t.Logf("0 of %d %s", sent, complaint)
 		}
 	}
 }

@@ -66,7 +66,8 @@ func refuseBPF() link.Link {
 		License:      "GPL",
 		Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, -int32(syscall.EACCES)), asm.Return()},
 	}))
-	return must(link.AttachLSM(link.LSMOptions{Program: program}))
+	// AttachLSM would go on to ask the kernel about the link, and be refused.
+	return must(link.AttachRawLink(link.RawLinkOptions{Program: program, Attach: ebpf.AttachLSMMac}))
 }
 
 func must[T any](value T, err error) T {
