@@ -3,6 +3,7 @@ package main
 import (
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 	"time"
 
@@ -28,6 +29,10 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 			signal.Notify(reloads, syscall.SIGHUP)
 			// Losing the reader of the log is no reason to stop repairing.
 			signal.Ignore(syscall.SIGPIPE)
+			if a.getenv("GOGC") == "" {
+				// The daemon is on every node and mostly idle, so memory counts for more than the collector's time.
+				debug.SetGCPercent(50)
+			}
 			if options.Endpoints.Listen == "none" {
 				options.Endpoints.Listen = ""
 			}

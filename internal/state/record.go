@@ -176,7 +176,11 @@ func syncFolder(path string) error {
 func (s *Store) sweep() {
 	named := map[string]bool{}
 	for _, name := range []string{savedName, trialName} {
-		var in Inputs
+		var in struct {
+			Inputs
+			// This hides the facts, which are most of a record in a large cluster, from the decoder.
+			Facts struct{} `json:"facts"`
+		}
 		if _, err := s.decode(name, &in); err != nil && !errors.Is(err, ErrNotFound) {
 			return
 		}
