@@ -54,6 +54,7 @@ func (a *app) commands() []*cobra.Command {
 		a.profilesCommand(),
 		a.healthRelayCommand(),
 		a.demoCommand(),
+		a.uninstallCommand(),
 		a.versionCommand(),
 		a.completionCommand(),
 		a.manCommand(),

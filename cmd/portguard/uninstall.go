@@ -1,0 +1,112 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"portguard/internal/endpoints"
+	"portguard/internal/kube"
+	"portguard/internal/uninstall"
+)
+
+// uninstallCommand is hidden because the Helm chart's hook and the DaemonSet's pods run it.
+func (a *app) uninstallCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "uninstall",
+		Short:   "Take the guard off the nodes of a Kubernetes cluster",
+		Example: "  portguard uninstall cluster --kubeconfig ~/.kube/config",
+		Hidden:  true,
+	}
+	cmd.AddCommand(a.uninstallClusterCommand(), a.uninstallNodeCommand())
+	return cmd
+}
+
+func (a *app) uninstallClusterCommand() *cobra.Command {
+	var set uninstall.DaemonSet
+	var kubeconfig string
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:     "cluster",
+		Short:   "Turn the DaemonSet to clean-up, and name the nodes that do not confirm",
+		Example: "  portguard uninstall cluster --kubeconfig ~/.kube/config",
+		Args:    noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if set.API, err = uninstall.Connect(kubeconfig); err != nil {
+				return err
+			}
+			report, err := set.CleanUp(cmd.Context(), timeout, a.stdout)
+			if err != nil {
+				return fmt.Errorf("%w; nodes may still be guarded: mend that and uninstall again, "+
+					"or leave them as they are with `helm uninstall --no-hooks`", err)
+			}
+			return a.printCleanUp(report)
+		},
+	}
+	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "the `FILE` with which to reach Kubernetes (default: the pod's service account)")
+	cmd.Flags().StringVar(&set.Namespace, "namespace", "kube-system", "the DaemonSet's `NAMESPACE`")
+	cmd.Flags().StringVar(&set.Name, "daemonset", "portguard", "the DaemonSet's `NAME`")
+	cmd.Flags().DurationVar(&timeout, "timeout", 4*time.Minute, "the `TIME` to wait for the nodes")
+	return cmd
+}
+
+func (a *app) printCleanUp(report uninstall.Report) error {
+	a.stdout.linef("Clean: %d of %s.", report.Clean, plural(report.Nodes, "node"))
+	if report.Done {
+		return nil
+	}
+	a.stdout.linef("Not confirmed:")
+	for _, node := range slices.Sorted(maps.Keys(report.Unconfirmed)) {
+		a.stdout.linef("  %s: %s", node, printable(report.Unconfirmed[node]))
+	}
+	a.stdout.linef("The clean nodes are OPEN. The DaemonSet stays, and cleans each of the others when it can. To go on:")
+	a.stdout.linef("  - bring the node back, or `kubectl delete node NAME` if it is gone for good; then uninstall again;")
+	a.stdout.linef("  - or finish with `helm uninstall --no-hooks`, and later run `portguard remove` on the node.")
+	return errNo
+}
+
+// uninstallNodeCommand reads the same variables as run, so that a pod needs only other arguments.
+func (a *app) uninstallNodeCommand() *cobra.Command {
+	var serve endpoints.Options
+	var cluster kube.Options
+	cmd := &cobra.Command{
+		Use:     "node",
+		Short:   "Remove the guard, then answer /readyz to say so",
+		Example: "  sudo portguard uninstall node",
+		Args:    noArguments,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := a.removeCommand().RunE(cmd, args); err != nil {
+				return err
+			}
+			if cluster.NodeCondition {
+				if err := forgetCondition(cmd.Context(), cluster); err != nil {
+					return fmt.Errorf("take the condition %s off the Node: %w", kube.ConditionType, err)
+				}
+			}
+			serve.Logger = a.logger()
+			server, err := endpoints.New(serve)
+			if err != nil {
+				return err
+			}
+			return server.Serve(cmd.Context())
+		},
+	}
+	cmd.Flags().StringVar(&serve.Listen, "listen", endpoints.DefaultListen, "the `ADDR` on which to answer")
+	cmd.Flags().StringVar(&serve.TLSCert, "tls-cert", "", "as for run")
+	cmd.Flags().StringVar(&serve.TLSKey, "tls-key", "", "as for run")
+	cmd.Flags().BoolVar(&cluster.NodeCondition, "node-condition", false, "also take the condition off the Node that --node-name names")
+	addKubeFlags(cmd, &cluster)
+	return cmd
+}
+
+func forgetCondition(ctx context.Context, options kube.Options) error {
+	api, err := uninstall.Connect(options.Kubeconfig)
+	if err != nil {
+		return err
+	}
+	return api.ForgetCondition(ctx, options.NodeName, string(kube.ConditionType))
+}
