@@ -50,6 +50,7 @@ type Cluster struct {
 	problems *problems
 	stirred  signal // something was heard from the API
 	changed  signal
+	noted    signal // notes has changed
 	synced   chan struct{}
 
 	mu        sync.Mutex
@@ -74,6 +75,7 @@ func Start(ctx context.Context, options Options) (*Cluster, error) {
 		go newMirror(c, kind).run(ctx)
 	}
 	go c.reporter.run(ctx)
+	go c.logNotes(ctx)
 	go c.run(ctx)
 	return c, nil
 }
@@ -89,9 +91,10 @@ func newCluster(options Options) (_ *Cluster, err error) {
 	}
 	c := &Cluster{
 		nodeName:  strings.ToLower(strings.TrimSpace(options.NodeName)),
-		logger:    slog.New(newQuietHandler(options.Logger.Handler())),
+		logger:    options.Logger,
 		stirred:   newSignal(),
 		changed:   newSignal(),
+		noted:     newSignal(),
 		synced:    make(chan struct{}),
 		view:      newView(),
 		saved:     options.Saved,
@@ -160,12 +163,7 @@ func (c *Cluster) WaitForSync(ctx context.Context) error {
 // run publishes a change at once, then rests, so that a burst of changes takes a bounded share of a core.
 func (c *Cluster) run(ctx context.Context) {
 	const restPerWork = 4
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-c.stirred:
-		}
+	for c.stirred.wait(ctx) {
 		c.mu.Lock()
 		began := time.Now()
 		c.refresh()
@@ -184,8 +182,8 @@ func (c *Cluster) refresh() {
 		}
 	}
 	if notes := c.deriveNotes(); !slices.Equal(notes, c.notes) {
-		logNotes(c.logger, c.notes, notes)
 		c.notes = notes
+		c.noted.raise()
 		c.changed.raise()
 	}
 	select {
@@ -208,6 +206,15 @@ func (s signal) raise() {
 	case s <- struct{}{}:
 	default:
 	}
+}
+
+// wait returns false once ctx has ended.
+func (s signal) wait(ctx context.Context) bool {
+	select {
+	case <-ctx.Done():
+	case <-s:
+	}
+	return ctx.Err() == nil
 }
 
 func sleep(ctx context.Context, d time.Duration) {

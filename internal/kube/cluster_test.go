@@ -134,3 +134,24 @@ func TestARepeatedMessageIsLoggedOnceInAPeriod(t *testing.T) {
 		}
 	})
 }
+
+func TestAFlappingNoteIsLoggedRarelyAndEndsOnTheTruth(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var log bytes.Buffer
+		c := offline(t, policy.Facts{})
+		c.logger = slog.New(slog.NewTextHandler(&log, nil))
+		go c.run(t.Context())
+		go c.logNotes(t.Context())
+		for range 100 {
+			c.problems.clear(unreachable)
+			time.Sleep(700 * time.Millisecond)
+			c.problems.set(unreachable, NoteAPI, "down")
+			time.Sleep(700 * time.Millisecond)
+		}
+		time.Sleep(notePause)
+		synctest.Wait()
+		if text := log.String(); strings.Count(text, "\n") > 6 || !strings.HasSuffix(text, "msg=down gap="+NoteAPI+"\n") {
+			t.Errorf("got:\n%s", text)
+		}
+	})
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -11,13 +12,41 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// quietPeriod is how long a message is not repeated.
-const quietPeriod = 5 * time.Minute
+const (
+	// notePause follows each logging of notes, so that a connection that comes and goes makes no flood.
+	notePause = 30 * time.Second
+	// quietPeriod is how long a message from client-go is not repeated.
+	quietPeriod = 5 * time.Minute
+)
+
+// logNotes logs the notes that have appeared or gone since it last looked.
+func (c *Cluster) logNotes(ctx context.Context) {
+	var logged []Note
+	for c.noted.wait(ctx) {
+		notes := c.Notes()
+		for _, note := range notes {
+			if !slices.Contains(logged, note) {
+				c.logger.Warn(note.Detail, "gap", note.Name)
+			}
+		}
+		for i, note := range logged {
+			named := func(n Note) bool { return n.Name == note.Name }
+			if slices.IndexFunc(logged, named) == i && !slices.ContainsFunc(notes, named) {
+				c.logger.Info("resolved", "gap", note.Name)
+			}
+		}
+		if !slices.Equal(logged, notes) {
+			logged = notes
+			sleep(ctx, notePause)
+		}
+	}
+}
 
 var routeGlobalKlog sync.Once // klog's logger cannot be changed safely once it is in use
 
 // routeKlog sends what client-go logs to logger.
 func routeKlog(ctx context.Context, logger *slog.Logger) context.Context {
+	logger = slog.New(newQuietHandler(logger.Handler()))
 	routeGlobalKlog.Do(func() { klog.SetSlogLogger(logger) })
 	return klog.NewContext(ctx, logr.FromSlogHandler(logger.Handler()))
 }

@@ -3,7 +3,6 @@ package kube
 import (
 	"cmp"
 	"fmt"
-	"log/slog"
 	"maps"
 	"net/netip"
 	"slices"
@@ -99,19 +98,6 @@ func firstFew(items []string) string {
 		items = append(items[:few:few], fmt.Sprintf("and %d more", len(items)-few))
 	}
 	return strings.Join(items, "; ")
-}
-
-func logNotes(logger *slog.Logger, before, after []Note) {
-	for _, note := range after {
-		if !slices.Contains(before, note) {
-			logger.Warn("kubernetes: "+note.Name, "detail", note.Detail)
-		}
-	}
-	for _, note := range before {
-		if !slices.ContainsFunc(after, func(n Note) bool { return n.Name == note.Name }) {
-			logger.Info("kubernetes: " + note.Name + " is resolved")
-		}
-	}
 }
 
 // unreachable is the key of the problem that the API gives no answer.

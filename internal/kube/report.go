@@ -107,12 +107,7 @@ func (r *reporter) observe(node *corev1.Node) {
 func (r *reporter) run(ctx context.Context) {
 	const pause = time.Second // also bounds a fight with another writer
 	backoff := retries
-	for len(r.writes) > 0 {
-		select {
-		case <-ctx.Done():
-			return
-		case <-r.wake:
-		}
+	for r.wake.wait(ctx) {
 		if r.writeAll(ctx) {
 			backoff = retries
 			sleep(ctx, pause)

@@ -79,7 +79,8 @@ func TestDaemonAuditsUntilTheClusterIsKnown(t *testing.T) {
 	const pod = `mount -t tmpfs none /var/run && mkdir -p /var/run/secrets/kubernetes.io &&
 		ln -s "$1" /var/run/secrets/kubernetes.io/serviceaccount && exec "$2" run --lift-taint "$3"`
 	cmd := exec.Command(labtest.NeedProgram(t, "unshare"), "--mount", "sh", "-c", pod, "sh", secrets, labtest.Binary(t), startupTaint)
-	cmd.Env = append(m.env, "PATH="+os.Getenv("PATH"), "PORTGUARD_KUBECONFIG=", "KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=6443")
+	m.env = append(m.env, "PATH="+os.Getenv("PATH"), "PORTGUARD_KUBECONFIG=", "KUBERNETES_SERVICE_HOST=10.96.0.1", "KUBERNETES_SERVICE_PORT=6443")
+	cmd.Env = m.env
 	labtest.Check(t, m.Node.Route("eth1", "192.0.2.254", "10.96.0.0/16"))
 	m.startAs(cmd)
 	onlyAudits := func(because string) {

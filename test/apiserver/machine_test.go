@@ -83,7 +83,9 @@ func (m *machine) command(args ...string) *exec.Cmd {
 func (m *machine) start() { m.startAs(m.command("run")) }
 
 func (m *machine) startAs(cmd *exec.Cmd) {
-	log := labtest.Keep(m.t, func() (*os.File, error) { return os.OpenFile(m.path("log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600) })
+	log := labtest.Keep(m.t, func() (*os.File, error) {
+		return os.OpenFile(m.path("log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
+	})
 	cmd.Stdout, cmd.Stderr = log, log
 	m.daemon = labtest.Start(m.t, m.Node.Namespace, cmd)
 }

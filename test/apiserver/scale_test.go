@@ -26,6 +26,7 @@ import (
 
 const (
 	scaleNodes = 5000
+	beats      = 1000
 	joins      = 41
 	watchers   = 200
 	// overlayPort is a UDP port that only nodes may reach. Datagrams time an opening more finely than SYNs, which back off.
@@ -36,10 +37,8 @@ const (
 // BenchmarkScale runs the real daemon against 5,000 Nodes. It ignores b.N.
 func BenchmarkScale(b *testing.B) {
 	inParallel(b, scaleNodes, func(i int) error {
-		if _, err := send(http.MethodPost, nodesPath+"?fieldManager=kubelet", fatNode(i)); err != nil {
-			return err
-		}
-		return heartbeat(scaleName(i), 0)
+		_, err := send(http.MethodPost, nodesPath+"?fieldManager=kubelet", fatNode(i))
+		return err
 	})
 	b.Run("api-server", measureAPIServer)
 	b.Run("streamed", measureDaemon)
@@ -99,8 +98,8 @@ func measureDaemon(b *testing.B) {
 	m.drops(m.Outsider, kubeletPort)
 
 	reloads, cpu := daemonMetric("portguard_reloads_total"), daemonMetric("process_cpu_seconds_total")
-	heartbeats(b, scaleNodes)
-	b.ReportMetric((daemonMetric("process_cpu_seconds_total")-cpu)*1e6/scaleNodes, "cpu-µs/heartbeat")
+	heartbeats(b)
+	b.ReportMetric((daemonMetric("process_cpu_seconds_total")-cpu)*1e6/beats, "cpu-µs/heartbeat")
 	b.ReportMetric(daemonMetric("portguard_reloads_total")-reloads, "reloads-by-heartbeats")
 
 	var delays []float64
@@ -148,10 +147,10 @@ func (m *machine) timeJoin(i int) time.Duration {
 
 var beat int
 
-// heartbeats makes one for each of the first count Nodes.
-func heartbeats(b *testing.B, count int) {
+// heartbeats makes one each for some of the Nodes.
+func heartbeats(b *testing.B) {
 	beat++
-	inParallel(b, count, func(i int) error { return heartbeat(scaleName(i), beat) })
+	inParallel(b, beats, func(i int) error { return heartbeat(scaleName(i), beat) })
 }
 
 func apiServerCPU(b *testing.B) float64 {
@@ -162,10 +161,9 @@ func apiServerCPU(b *testing.B) float64 {
 
 // measureAPIServer finds what one more watcher adds to the cost of a heartbeat. Each has a connection of its own.
 func measureAPIServer(b *testing.B) {
-	const count = 1000
 	cost := func() float64 {
 		before := apiServerCPU(b)
-		heartbeats(b, count)
+		heartbeats(b)
 		time.Sleep(time.Second) // for the last events to go out
 		return apiServerCPU(b) - before
 	}
@@ -186,7 +184,7 @@ func measureAPIServer(b *testing.B) {
 			}
 		})
 	}
-	b.ReportMetric((cost()-alone)*1e6/count/watchers, "api-cpu-µs/event")
+	b.ReportMetric((cost()-alone)*1e6/beats/watchers, "api-cpu-µs/event")
 	b.ReportMetric(float64(sample.Size()), "bytes/node")
 	b.ReportMetric(0, "ns/op")
 }
