@@ -46,25 +46,40 @@ static __always_inline bool overlap(const struct source_mask *a, const struct so
 }
 
 // Whether a rule allows one of the sources in a membership, on the packet's interface.
-__noinline int allows(__u32 rule_index, __u32 membership, const struct packet *packet)
+static __always_inline bool allows(const struct rule *rule, __u32 membership,
+				   const struct packet *packet)
 {
-	const struct rule *rule = element_at(&rules, rule_index);
-	if (!rule || !packet)
-		return false;
 	const struct source_mask *sources = element_at(&memberships, membership);
 	if (!sources)
 		return false;
+	if (!overlap(&rule->allowed, sources))
+		return false;
+	if (!settings.uses_via)
+		return true;
+
 	struct source_mask common;
 #pragma unroll
 	for (int i = 0; i < SOURCE_MASK_WORDS; i++)
 		common.words[i] = rule->allowed.words[i] & sources->words[i];
-	if (!settings.uses_via)
-		return overlap(&common, sources);
 	const struct interface *interface = interface_of(packet);
 	if (!interface)
 		return false;
 	return overlap(&common, &interface->counts_here) ||
 	       (packet->for_upper && overlap(&common, &interface->counts_here_or_above));
+}
+
+static __always_inline bool is_plainly_for_this_node(const struct packet *packet)
+{
+	const __be32 *to = packet->destination.words;
+	__u32 hash = packet->ip_version == 4 ? bpf_ntohl(to[0]) : ~bpf_ntohl(to[3]);
+	const struct own_address *own = element_at(&own_addresses, hash % SHORTCUT_SLOTS);
+	if (!own || packet->other_mac)
+		return false;
+	__u32 difference = own->ip_version ^ packet->ip_version;
+#pragma unroll
+	for (int i = 0; i < 4; i++)
+		difference |= own->address.words[i] ^ to[i];
+	return difference == 0;
 }
 
 __noinline int is_for_this_node(const struct packet *packet)
@@ -91,7 +106,9 @@ __noinline int is_for_this_node(const struct packet *packet)
 __noinline int refuses(__u32 rule_index, __u32 membership, const struct packet *packet)
 {
 	const struct rule *rule = element_at(&rules, rule_index);
-	return rule && rule->enforces && !allows(rule_index, membership, packet);
+	if (!rule || !packet)
+		return false;
+	return rule->enforces && !allows(rule, membership, packet);
 }
 
 __noinline int group_refuses(__u32 first, __u32 membership, const struct packet *packet)
@@ -135,25 +152,26 @@ static __always_inline bool must_drop_visible(void *ctx, enum hook hook, const s
 		if (!interface || !interface->audits)
 			return false;
 	}
-	if (allows(number - 1, membership_of(packet), packet) || !is_for_this_node(packet))
+	if (allows(rule, membership_of(packet), packet))
+		return false;
+	if (!is_plainly_for_this_node(packet) && !is_for_this_node(packet))
 		return false;
 
 	parse_opening(ctx, hook, at, packet);
 	if (may_be_reply(ctx, hook, packet, settings.has_fallback && !audit))
 		return false;
-	report(hook, packet, rule->id, audit);
+	report(hook, packet, rule->counter, audit);
 	return !audit;
 }
 
 static __always_inline bool must_drop(void *ctx, enum hook hook, __be16 ethertype,
-				      struct packet *packet)
+				      struct cursor *at, bool is_parsed, struct packet *packet)
 {
-	struct cursor at = {};
-	enum parsed parsed = parse(ctx, hook, ethertype, &at, packet);
+	enum parsed parsed = is_parsed ? PARSED_VISIBLE : parse(ctx, hook, ethertype, at, packet);
 	if (parsed == PARSED_VISIBLE)
-		return must_drop_visible(ctx, hook, &at, packet);
+		return must_drop_visible(ctx, hook, at, packet);
 	if (parsed == PARSED_NOT_GUARDED || !must_drop_hidden(packet))
 		return false;
-	report(hook, packet, settings.hidden_ports_id, false);
+	report(hook, packet, settings.hidden_ports_counter, false);
 	return true;
 }

@@ -17,6 +17,7 @@
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_OFFSET_MASK 0x1fff
 #define IPV6_OFFSET_MASK 0xfff8
+#define TCP_FLAGS_OFFSET 13
 #define TCP_SYN 0x02
 #define TCP_ACK 0x10
 
@@ -60,6 +61,28 @@ static __always_inline bool is_extension_header(__u8 next)
 	       next == IPPROTO_DSTOPTS;
 }
 
+static __always_inline void take_ipv4(const struct iphdr *ip, struct packet *packet)
+{
+	packet->ip_version = 4;
+	packet->source.words[0] = ip->saddr;
+	packet->destination.words[0] = ip->daddr;
+	packet->protocol = ip->protocol;
+}
+
+static __always_inline void take_ipv6(const struct ipv6hdr *ip, struct packet *packet)
+{
+	packet->ip_version = 6;
+	__builtin_memcpy(&packet->source, &ip->saddr, sizeof(ip->saddr));
+	__builtin_memcpy(&packet->destination, &ip->daddr, sizeof(ip->daddr));
+	packet->protocol = ip->nexthdr;
+}
+
+static __always_inline void take_tcp_flags(__u8 flags, struct packet *packet)
+{
+	packet->opens = (flags & (TCP_SYN | TCP_ACK)) == TCP_SYN;
+	packet->cannot_open = !packet->opens;
+}
+
 static __always_inline enum parsed parse_ipv4(void *ctx, enum hook hook, struct cursor *at,
 					      struct packet *packet)
 {
@@ -69,10 +92,7 @@ static __always_inline enum parsed parse_ipv4(void *ctx, enum hook hook, struct 
 	if (ip.frag_off & bpf_htons(IPV4_OFFSET_MASK))
 		return PARSED_NOT_GUARDED;
 
-	packet->ip_version = 4;
-	packet->source.words[0] = ip.saddr;
-	packet->destination.words[0] = ip.daddr;
-	packet->protocol = ip.protocol;
+	take_ipv4(&ip, packet);
 	packet->fragment = ip.frag_off & bpf_htons(IPV4_MORE_FRAGMENTS);
 	at->end = at->offset + bpf_ntohs(ip.tot_len);
 	at->offset += ip.ihl * 4;
@@ -86,9 +106,7 @@ static __always_inline enum parsed parse_ipv6(void *ctx, enum hook hook, struct 
 	if (!load(ctx, hook, at->offset, &ip, sizeof(ip)))
 		return PARSED_HIDDEN;
 
-	packet->ip_version = 6;
-	__builtin_memcpy(&packet->source, &ip.saddr, sizeof(ip.saddr));
-	__builtin_memcpy(&packet->destination, &ip.daddr, sizeof(ip.daddr));
+	take_ipv6(&ip, packet);
 	at->offset += sizeof(ip);
 	at->end = at->offset + bpf_ntohs(ip.payload_len);
 
@@ -156,18 +174,49 @@ static __always_inline enum parsed parse(void *ctx, enum hook hook, __be16 ether
 	return parse_ports(ctx, hook, at, packet);
 }
 
+// A shortcut for nearly all traffic: ports straight after a plain IP header, in linear memory.
+// It spares the helper calls of parse, and returns false, changing nothing, for anything else.
+static __always_inline bool parse_plain(const void *frame, const void *end, __be16 ethertype,
+					struct cursor *at, struct packet *packet)
+{
+	const __be16 *ports;
+	if (ethertype == bpf_htons(ETH_P_IP)) {
+		const struct iphdr *ip = frame + ETHERNET_HEADER_SIZE;
+		ports = (const void *)(ip + 1);
+		if ((const void *)(ports + 2) > end || ip->ihl != sizeof(*ip) / 4 ||
+		    (ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_OFFSET_MASK)) ||
+		    !has_ports(ip->protocol))
+			return false;
+		take_ipv4(ip, packet);
+		at->offset = sizeof(*ip);
+	} else if (ethertype == bpf_htons(ETH_P_IPV6)) {
+		const struct ipv6hdr *ip = frame + ETHERNET_HEADER_SIZE;
+		ports = (const void *)(ip + 1);
+		if ((const void *)(ports + 2) > end || !has_ports(ip->nexthdr))
+			return false;
+		take_ipv6(ip, packet);
+		at->offset = sizeof(*ip);
+	} else {
+		return false;
+	}
+	packet->source_port = ports[0];
+	packet->destination_port = ports[1];
+	const __u8 *flags = (const __u8 *)ports + TCP_FLAGS_OFFSET;
+	if (packet->protocol == IPPROTO_TCP && (const void *)(flags + 1) <= end)
+		take_tcp_flags(*flags, packet);
+	return true;
+}
+
 // Finds out whether the packet opens a connection. Few packets get far enough to need this.
 static __always_inline void parse_opening(void *ctx, enum hook hook, const struct cursor *at,
 					  struct packet *packet)
 {
 	// Reassembly may replace what a fragment shows after its first eight bytes.
 	if (packet->protocol == IPPROTO_TCP && !packet->fragment) {
-		const __u32 flags_offset = 13;
 		__u8 flags = 0;
-		if (!load(ctx, hook, at->offset + flags_offset, &flags, sizeof(flags)))
-			return;
-		packet->opens = (flags & (TCP_SYN | TCP_ACK)) == TCP_SYN;
-		packet->cannot_open = !packet->opens;
+		if (!packet->opens && !packet->cannot_open &&
+		    load(ctx, hook, at->offset + TCP_FLAGS_OFFSET, &flags, sizeof(flags)))
+			take_tcp_flags(flags, packet);
 	} else if (packet->protocol == IPPROTO_SCTP) {
 		// Only an INIT has a verification tag of zero.
 		const __u32 tag_offset = 4;

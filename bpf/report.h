@@ -1,23 +1,22 @@
 // Counters, events and audited sources. These maps outlast the policy and the program.
 #pragma once
 
-#include "packet.h"
+#include "tables.h"
 
 #define EVENT_SLOTS 4096
-#define EVENTS_PER_WINDOW 100 // on each CPU
-#define WINDOW_SHIFT 30	      // 2^30 ns is about a second
+#define EVENTS_PER_SECOND 100 // on each CPU
 
 struct count {
+	__u64 rule; // its ID; zero in a free slot
 	__u64 dropped;
 	__u64 audited;
 };
 
-// By rule ID. The loader makes the entries; there is room for an old and a new policy.
+// The loader gives each rule a slot. There is room for an old policy, a new one, and some to spare.
 struct {
-	__uint(type, BPF_MAP_TYPE_PERCPU_HASH);
-	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
 	__uint(max_entries, 1024);
-	__type(key, __u64);
+	__type(key, __u32);
 	__type(value, struct count);
 } counts SEC(".maps");
 
@@ -52,7 +51,7 @@ struct {
 } last_event SEC(".maps");
 
 struct event_budget {
-	__u64 window;
+	__u64 since;
 	__u64 spent;
 };
 
@@ -88,10 +87,10 @@ static __always_inline bool take_from_event_budget(void)
 	struct event_budget *budget = bpf_map_lookup_elem(&event_budgets, &zero);
 	if (!budget)
 		return false;
-	__u64 window = bpf_ktime_get_coarse_ns() >> WINDOW_SHIFT;
-	if (budget->window != window)
-		*budget = (struct event_budget){.window = window};
-	return budget->spent++ < EVENTS_PER_WINDOW;
+	__u64 now = bpf_jiffies64(); // the one clock that the verifier turns into a plain read
+	if (now - budget->since >= settings.jiffies_per_second)
+		*budget = (struct event_budget){.since = now};
+	return budget->spent++ < EVENTS_PER_SECOND;
 }
 
 static __always_inline void emit_event(enum hook hook, const struct packet *packet, __u64 rule,
@@ -136,18 +135,16 @@ static __always_inline void note_sighting(const struct packet *packet, __u64 rul
 	bpf_map_update_elem(&sightings, &key, &first, BPF_NOEXIST);
 }
 
-__noinline int report(enum hook hook, const struct packet *packet, __u64 rule, int audited)
+__noinline int report(enum hook hook, const struct packet *packet, __u32 counter, int audited)
 {
-	if (!packet)
+	struct count *count = element_at(&counts, counter);
+	if (!packet || !count)
 		return 0;
-	struct count *count = bpf_map_lookup_elem(&counts, &rule);
-	if (count) {
-		count->audited += audited;
-		count->dropped += 1 - audited;
-	}
+	count->audited += audited;
+	count->dropped += 1 - audited;
 	if (audited)
-		note_sighting(packet, rule);
+		note_sighting(packet, count->rule);
 	if (take_from_event_budget())
-		emit_event(hook, packet, rule, audited);
+		emit_event(hook, packet, count->rule, audited);
 	return 0;
 }

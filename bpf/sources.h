@@ -23,12 +23,14 @@ static __always_inline __u32 slot_in(const struct index_node *node, __u64 high, 
 	return node->first_slot + (slot < node->last_slot ? slot : node->last_slot);
 }
 
-// Returns an index_slot as one number, with `first` in the high half.
-__noinline __u64 candidate_spans(__u32 root, __u64 high, __u64 low)
+// Returns no spans if a map is not as the loader leaves it.
+static __always_inline struct index_slot candidate_spans(__u32 root, __u64 high, __u64 low)
 {
 	__u32 next = root;
 #pragma unroll
 	for (int depth = 0; depth < MAX_INDEX_DEPTH; depth++) {
+		if (settings.unused_index_levels >= MAX_INDEX_DEPTH - depth)
+			break;
 		const struct index_node *node = element_at(&index_nodes, next);
 		if (!node)
 			break;
@@ -36,20 +38,20 @@ __noinline __u64 candidate_spans(__u32 root, __u64 high, __u64 low)
 		if (!slot)
 			break;
 		if (slot->count)
-			return (__u64)slot->first << 32 | slot->count;
+			return *slot;
 		next = slot->first;
 	}
-	return 0;
+	return (struct index_slot){};
 }
 
 __noinline __u32 membership4(__u32 address)
 {
-	__u64 candidates = candidate_spans(0, 0, address);
-	__u32 first = candidates >> 32, count = candidates;
+	struct index_slot candidates = candidate_spans(0, 0, address);
+	__u32 first = candidates.first, count = candidates.count;
 #pragma unroll
 	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
 		__u32 half = count / 2;
-		if (!half)
+		if (settings.unused_search_steps >= MAX_SEARCH_STEPS - step || !half)
 			break;
 		const struct span4 *middle = element_at(&spans4, first + half);
 		if (!middle)
@@ -65,12 +67,12 @@ __noinline __u32 membership4(__u32 address)
 
 __noinline __u32 membership6(__u64 high, __u64 low)
 {
-	__u64 candidates = candidate_spans(1, high, low);
-	__u32 first = candidates >> 32, count = candidates;
+	struct index_slot candidates = candidate_spans(1, high, low);
+	__u32 first = candidates.first, count = candidates.count;
 #pragma unroll
 	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
 		__u32 half = count / 2;
-		if (!half)
+		if (settings.unused_search_steps >= MAX_SEARCH_STEPS - step || !half)
 			break;
 		const struct span6 *middle = element_at(&spans6, first + half);
 		if (!middle)

@@ -8,7 +8,11 @@
 
 // Constants to the verifier, which cuts out what they switch off.
 struct settings {
-	__u64 hidden_ports_id;
+	__u32 hidden_ports_counter;
+	__u32 jiffies_per_second;
+	// What this policy does not need of the source lookup. The less code, the sooner it loads.
+	__u32 unused_index_levels;
+	__u32 unused_search_steps;
 	bool uses_via;
 	bool has_conntrack;
 	bool has_fallback;
@@ -22,8 +26,8 @@ struct source_mask {
 };
 
 struct rule {
-	__u64 id;
 	struct source_mask allowed;
+	__u32 counter; // an index into `counts`
 	bool enforces;
 };
 
@@ -105,6 +109,27 @@ struct {
 	__type(key, __u32);
 	__type(value, struct interface);
 } interfaces SEC(".maps");
+
+// Two shortcuts, each with one entry for a slot. What collides takes the longer way.
+#define SHORTCUT_SLOTS 64
+
+#define SHORTCUT(name, element)                                                                    \
+	struct {                                                                                   \
+		__uint(type, BPF_MAP_TYPE_ARRAY);                                                  \
+		__uint(max_entries, SHORTCUT_SLOTS);                                               \
+		__type(key, __u32);                                                                \
+		__type(value, element);                                                            \
+	} name SEC(".maps")
+
+struct own_address {
+	struct address address;
+	__u32 ip_version;
+};
+
+// Addresses that are local on every port, by their last bits.
+SHORTCUT(own_addresses, struct own_address);
+// The indexes of interfaces whose frames start with an Ethernet header.
+SHORTCUT(ethernet_devices, __u32);
 
 static __always_inline void *element_at(void *array, __u32 index)
 {

@@ -16,24 +16,26 @@ import (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	lookupMapDestinations = "destinations"
-	lookupMapIndexNodes   = "index_nodes"
-	lookupMapIndexSlots   = "index_slots"
-	lookupMapInterfaces   = "interfaces"
-	lookupMapMemberships  = "memberships"
-	lookupMapRuleNumbers  = "rule_numbers"
-	lookupMapRules        = "rules"
-	lookupMapSpans4       = "spans4"
-	lookupMapSpans6       = "spans6"
-	lookupMapTrie         = "trie"
-	lookupProgInSpans     = "in_spans"
-	lookupProgInTrie      = "in_trie"
-	lookupProgNoLookup    = "no_lookup"
-	lookupVarIpVersion    = "ip_version"
-	lookupVarMembersFound = "members_found"
-	lookupVarRuns         = "runs"
-	lookupVarSettings     = "settings"
-	lookupVarSources      = "sources"
+	lookupMapDestinations    = "destinations"
+	lookupMapEthernetDevices = "ethernet_devices"
+	lookupMapIndexNodes      = "index_nodes"
+	lookupMapIndexSlots      = "index_slots"
+	lookupMapInterfaces      = "interfaces"
+	lookupMapMemberships     = "memberships"
+	lookupMapOwnAddresses    = "own_addresses"
+	lookupMapRuleNumbers     = "rule_numbers"
+	lookupMapRules           = "rules"
+	lookupMapSpans4          = "spans4"
+	lookupMapSpans6          = "spans6"
+	lookupMapTrie            = "trie"
+	lookupProgInSpans        = "in_spans"
+	lookupProgInTrie         = "in_trie"
+	lookupProgNoLookup       = "no_lookup"
+	lookupVarIpVersion       = "ip_version"
+	lookupVarMembersFound    = "members_found"
+	lookupVarRuns            = "runs"
+	lookupVarSettings        = "settings"
+	lookupVarSources         = "sources"
 )
 
 // loadLookup returns the embedded CollectionSpec for lookup.
@@ -87,16 +89,18 @@ type lookupProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type lookupMapSpecs struct {
-	Destinations *ebpf.MapSpec `ebpf:"destinations"`
-	IndexNodes   *ebpf.MapSpec `ebpf:"index_nodes"`
-	IndexSlots   *ebpf.MapSpec `ebpf:"index_slots"`
-	Interfaces   *ebpf.MapSpec `ebpf:"interfaces"`
-	Memberships  *ebpf.MapSpec `ebpf:"memberships"`
-	RuleNumbers  *ebpf.MapSpec `ebpf:"rule_numbers"`
-	Rules        *ebpf.MapSpec `ebpf:"rules"`
-	Spans4       *ebpf.MapSpec `ebpf:"spans4"`
-	Spans6       *ebpf.MapSpec `ebpf:"spans6"`
-	Trie         *ebpf.MapSpec `ebpf:"trie"`
+	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
+	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
+	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
+	IndexSlots      *ebpf.MapSpec `ebpf:"index_slots"`
+	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
+	Memberships     *ebpf.MapSpec `ebpf:"memberships"`
+	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
+	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
+	Rules           *ebpf.MapSpec `ebpf:"rules"`
+	Spans4          *ebpf.MapSpec `ebpf:"spans4"`
+	Spans6          *ebpf.MapSpec `ebpf:"spans6"`
+	Trie            *ebpf.MapSpec `ebpf:"trie"`
 }
 
 // lookupVariableSpecs contains global variables before they are loaded into the kernel.
@@ -130,25 +134,29 @@ func (o *lookupObjects) Close() error {
 //
 // It can be passed to loadLookupObjects or ebpf.CollectionSpec.LoadAndAssign.
 type lookupMaps struct {
-	Destinations *ebpf.Map `ebpf:"destinations"`
-	IndexNodes   *ebpf.Map `ebpf:"index_nodes"`
-	IndexSlots   *ebpf.Map `ebpf:"index_slots"`
-	Interfaces   *ebpf.Map `ebpf:"interfaces"`
-	Memberships  *ebpf.Map `ebpf:"memberships"`
-	RuleNumbers  *ebpf.Map `ebpf:"rule_numbers"`
-	Rules        *ebpf.Map `ebpf:"rules"`
-	Spans4       *ebpf.Map `ebpf:"spans4"`
-	Spans6       *ebpf.Map `ebpf:"spans6"`
-	Trie         *ebpf.Map `ebpf:"trie"`
+	Destinations    *ebpf.Map `ebpf:"destinations"`
+	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
+	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
+	IndexSlots      *ebpf.Map `ebpf:"index_slots"`
+	Interfaces      *ebpf.Map `ebpf:"interfaces"`
+	Memberships     *ebpf.Map `ebpf:"memberships"`
+	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
+	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
+	Rules           *ebpf.Map `ebpf:"rules"`
+	Spans4          *ebpf.Map `ebpf:"spans4"`
+	Spans6          *ebpf.Map `ebpf:"spans6"`
+	Trie            *ebpf.Map `ebpf:"trie"`
 }
 
 func (m *lookupMaps) Close() error {
 	return _LookupClose(
 		m.Destinations,
+		m.EthernetDevices,
 		m.IndexNodes,
 		m.IndexSlots,
 		m.Interfaces,
 		m.Memberships,
+		m.OwnAddresses,
 		m.RuleNumbers,
 		m.Rules,
 		m.Spans4,

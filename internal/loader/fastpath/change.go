@@ -72,6 +72,7 @@ func (c *Change) run(h *host.Snapshot, hasFallback bool) error {
 		if err := c.beforeStep("load the program"); err != nil {
 			return err
 		}
+		c.path.tidied = false
 		target, err := c.path.build(c.plan.rules, hasFallback)
 		if err != nil {
 			return err
@@ -94,7 +95,7 @@ func (c *Change) needsGeneration(hasFallback bool) bool {
 	if c.Reloaded || !current.isOwn() || current.HasFallback != hasFallback || !allPinned(c.path.pin(lastingDir), lastingPinNames()) {
 		return true
 	}
-	if current.NoConntrack != "" && !current.ConntrackRefused && findConntrack(c.path.types) == nil {
+	if current.NoConntrack != "" && !current.ConntrackRefused && findConntrack() == nil {
 		return true
 	}
 	// TCX takes a program only once on an interface, so getting ahead again takes a new one.
@@ -108,7 +109,13 @@ func (c *Change) follow(h *host.Snapshot) error {
 		if err := syncHostMap(c.target, bpfMapDestinations, destinationsOf(h)); err != nil {
 			return err
 		}
+		if err := ownAddressesOf(h).write(c.target, bpfMapOwnAddresses); err != nil {
+			return err
+		}
 		last.program, last.host = c.target.Programs[policy.TC], h
+	}
+	if err := ethernetDevicesOf(c.plan.interfaces).write(c.target, bpfMapEthernetDevices); err != nil {
+		return err
 	}
 	return syncHostMap(c.target, bpfMapInterfaces, c.plan.entries(c.target.HasFallback))
 }

@@ -12,6 +12,8 @@ import (
 func (c *Change) Commit() error {
 	defer c.close()
 	p := c.path
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	if err := c.beforeStep("publish the pins"); err != nil {
 		return err
 	}
@@ -27,8 +29,9 @@ func (c *Change) Commit() error {
 			err = errors.Join(err, a.detach())
 		}
 	}
-	if c.target != c.plan.current {
-		err = errors.Join(err, p.forgetOtherRules(c.plan.rules), removeAllBut(p.pin(lastingDir), lastingPinNames()...))
+	if !p.tidied {
+		err = errors.Join(err, p.freeCounters(c.plan.rules), removeAllBut(p.pin(lastingDir), lastingPinNames()...))
+		p.tidied = err == nil
 	}
 	if err = errors.Join(err, removeAllBut(p.dir, linksDir, lastingDir, currentDir)); err != nil {
 		return fmt.Errorf("clear the old pins: %w", err)

@@ -94,7 +94,11 @@ func (f *fixture) read(t testing.TB, rs *policy.Ruleset) Reading {
 // that runs a frame through one of its programs.
 func (f *fixture) judge(t testing.TB, rs *policy.Ruleset) func(hook policy.FastPath, frame []byte) (dropped bool, err error) {
 	h := &host.Snapshot{Local: []netip.Prefix{netip.MustParsePrefix("0.0.0.0/1"), netip.MustParsePrefix("::/1")}}
+	h.Local = append(h.Local, netip.MustParsePrefix("10.0.0.5/32"), netip.MustParsePrefix("2001:db8::5/128"))
 	labtest.Check(t, f.ns.Do(func() error { return f.switchTo(rs, h) }))
+	// A test run arrives on loopback, which has to count as Ethernet for the parser's shortcut to be tried.
+	loopback := ethernetDevicesOf([]*host.Interface{{Index: 1, Ethernet: true}})
+	labtest.Check(t, loopback.write(readGeneration(f.pin(currentDir)), bpfMapEthernetDevices))
 	programs := map[policy.FastPath]*ebpf.Program{}
 	for hook := range readGeneration(f.pin(currentDir)).Programs {
 		programs[hook] = labtest.Keep(t, func() (*ebpf.Program, error) {

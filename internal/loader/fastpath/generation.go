@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -37,7 +38,7 @@ type label struct {
 	NoXDP string `json:"noXdp,omitempty"`
 }
 
-// generation is one Ruleset, loaded and pinned. Only its two maps of the host ever change.
+// generation is one Ruleset, loaded and pinned. Only its maps of the host ever change.
 type generation struct {
 	label
 	dir string
@@ -57,7 +58,7 @@ func (g *generation) isOwn() bool {
 	if g.Layout != layoutVersion || g.Object != objectDigest() {
 		return false
 	}
-	pins := []string{bpfMapDestinations, bpfMapInterfaces}
+	pins := slices.Clone(hostMaps)
 	for hook := range g.Programs {
 		pins = append(pins, programNames[hook])
 	}
@@ -108,20 +109,27 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 	}
 	t := &tables{spec: spec, maps: map[string]*ebpf.Map{}}
 	defer t.close()
-	if err := p.openLasting(t, rs); err != nil {
+	if err := p.openLasting(t); err != nil {
 		return nil, err
 	}
-	for _, name := range []string{bpfMapDestinations, bpfMapInterfaces} {
+	for _, name := range hostMaps {
 		if err := t.pinNew(name, filepath.Join(g.dir, name)); err != nil {
 			return nil, err
 		}
 	}
-	settings := bpfSettings{HiddenPortsId: uint64(policy.IDOf(policy.HiddenPorts)), UsesVia: usesVia(rs), HasFallback: hasFallback}
-	t.fillRules(rs)
-	if t.fillSources(rs.Sources); t.err != nil {
+	counters, err := assignCounters(t.maps[bpfMapCounts], rs)
+	if err != nil {
+		return nil, err
+	}
+	settings := bpfSettings{
+		HiddenPortsCounter: counters[policy.IDOf(policy.HiddenPorts)], JiffiesPerSecond: jiffiesPerSecond(),
+		UsesVia: usesVia(rs), HasFallback: hasFallback,
+	}
+	t.fillRules(rs, counters)
+	if t.fillSources(rs.Sources, &settings); t.err != nil {
 		return nil, t.err
 	}
-	if err := p.loadPrograms(g, t, settings, rs.FastPath); err != nil {
+	if err := g.loadPrograms(t, settings, rs.FastPath); err != nil {
 		return nil, err
 	}
 	text, err := json.Marshal(g.label)
@@ -132,10 +140,10 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 }
 
 // loadPrograms always loads the tc program: it serves the interfaces that refuse XDP.
-func (p *Path) loadPrograms(g *generation, t *tables, settings bpfSettings, wanted policy.FastPath) error {
+func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy.FastPath) error {
 	load := func(hook policy.FastPath) error {
 		settings.HasConntrack = g.NoConntrack == ""
-		program, err := loadProgram(t, programNames[hook], settings, p.types)
+		program, err := loadProgram(t, programNames[hook], settings)
 		if err != nil {
 			return err
 		}
@@ -146,7 +154,7 @@ func (p *Path) loadPrograms(g *generation, t *tables, settings bpfSettings, want
 		return program.Pin(filepath.Join(g.dir, programNames[hook]))
 	}
 
-	if err := findConntrack(p.types); err != nil {
+	if err := findConntrack(); err != nil {
 		g.NoConntrack = err.Error()
 	}
 	err := load(policy.TC)

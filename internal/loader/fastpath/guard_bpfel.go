@@ -15,6 +15,7 @@ import (
 
 type bpfCount struct {
 	_       structs.HostLayout
+	Rule    uint64
 	Dropped uint64
 	Audited uint64
 }
@@ -55,9 +56,9 @@ type bpfEvent struct {
 }
 
 type bpfEventBudget struct {
-	_      structs.HostLayout
-	Window uint64
-	Spent  uint64
+	_     structs.HostLayout
+	Since uint64
+	Spent uint64
 }
 
 type bpfIndexNode struct {
@@ -85,21 +86,33 @@ type bpfInterface struct {
 	_                 [6]byte
 }
 
+type bpfOwnAddress struct {
+	_       structs.HostLayout
+	Address struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+	IpVersion uint32
+}
+
 type bpfRule struct {
 	_        structs.HostLayout
-	Id       uint64
 	Allowed  bpfSourceMask
+	Counter  uint32
 	Enforces bool
-	_        [7]byte
+	_        [3]byte
 }
 
 type bpfSettings struct {
-	_             structs.HostLayout
-	HiddenPortsId uint64
-	UsesVia       bool
-	HasConntrack  bool
-	HasFallback   bool
-	_             [5]byte
+	_                  structs.HostLayout
+	HiddenPortsCounter uint32
+	JiffiesPerSecond   uint32
+	UnusedIndexLevels  uint32
+	UnusedSearchSteps  uint32
+	UsesVia            bool
+	HasConntrack       bool
+	HasFallback        bool
+	_                  [1]byte
 }
 
 type bpfSighting struct {
@@ -142,23 +155,25 @@ type bpfSpan6 struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	bpfMapCounts        = "counts"
-	bpfMapDestinations  = "destinations"
-	bpfMapEventBudgets  = "event_budgets"
-	bpfMapEvents        = "events"
-	bpfMapIndexNodes    = "index_nodes"
-	bpfMapIndexSlots    = "index_slots"
-	bpfMapInterfaces    = "interfaces"
-	bpfMapLastEvent     = "last_event"
-	bpfMapMemberships   = "memberships"
-	bpfMapRuleNumbers   = "rule_numbers"
-	bpfMapRules         = "rules"
-	bpfMapSightings     = "sightings"
-	bpfMapSpans4        = "spans4"
-	bpfMapSpans6        = "spans6"
-	bpfProgPortguardTc  = "portguard_tc"
-	bpfProgPortguardXdp = "portguard_xdp"
-	bpfVarSettings      = "settings"
+	bpfMapCounts          = "counts"
+	bpfMapDestinations    = "destinations"
+	bpfMapEthernetDevices = "ethernet_devices"
+	bpfMapEventBudgets    = "event_budgets"
+	bpfMapEvents          = "events"
+	bpfMapIndexNodes      = "index_nodes"
+	bpfMapIndexSlots      = "index_slots"
+	bpfMapInterfaces      = "interfaces"
+	bpfMapLastEvent       = "last_event"
+	bpfMapMemberships     = "memberships"
+	bpfMapOwnAddresses    = "own_addresses"
+	bpfMapRuleNumbers     = "rule_numbers"
+	bpfMapRules           = "rules"
+	bpfMapSightings       = "sightings"
+	bpfMapSpans4          = "spans4"
+	bpfMapSpans6          = "spans6"
+	bpfProgPortguardTc    = "portguard_tc"
+	bpfProgPortguardXdp   = "portguard_xdp"
+	bpfVarSettings        = "settings"
 )
 
 // loadBpf returns the embedded CollectionSpec for bpf.
@@ -211,20 +226,22 @@ type bpfProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfMapSpecs struct {
-	Counts       *ebpf.MapSpec `ebpf:"counts"`
-	Destinations *ebpf.MapSpec `ebpf:"destinations"`
-	EventBudgets *ebpf.MapSpec `ebpf:"event_budgets"`
-	Events       *ebpf.MapSpec `ebpf:"events"`
-	IndexNodes   *ebpf.MapSpec `ebpf:"index_nodes"`
-	IndexSlots   *ebpf.MapSpec `ebpf:"index_slots"`
-	Interfaces   *ebpf.MapSpec `ebpf:"interfaces"`
-	LastEvent    *ebpf.MapSpec `ebpf:"last_event"`
-	Memberships  *ebpf.MapSpec `ebpf:"memberships"`
-	RuleNumbers  *ebpf.MapSpec `ebpf:"rule_numbers"`
-	Rules        *ebpf.MapSpec `ebpf:"rules"`
-	Sightings    *ebpf.MapSpec `ebpf:"sightings"`
-	Spans4       *ebpf.MapSpec `ebpf:"spans4"`
-	Spans6       *ebpf.MapSpec `ebpf:"spans6"`
+	Counts          *ebpf.MapSpec `ebpf:"counts"`
+	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
+	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
+	EventBudgets    *ebpf.MapSpec `ebpf:"event_budgets"`
+	Events          *ebpf.MapSpec `ebpf:"events"`
+	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
+	IndexSlots      *ebpf.MapSpec `ebpf:"index_slots"`
+	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
+	LastEvent       *ebpf.MapSpec `ebpf:"last_event"`
+	Memberships     *ebpf.MapSpec `ebpf:"memberships"`
+	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
+	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
+	Rules           *ebpf.MapSpec `ebpf:"rules"`
+	Sightings       *ebpf.MapSpec `ebpf:"sightings"`
+	Spans4          *ebpf.MapSpec `ebpf:"spans4"`
+	Spans6          *ebpf.MapSpec `ebpf:"spans6"`
 }
 
 // bpfVariableSpecs contains global variables before they are loaded into the kernel.
@@ -254,26 +271,29 @@ func (o *bpfObjects) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfMaps struct {
-	Counts       *ebpf.Map `ebpf:"counts"`
-	Destinations *ebpf.Map `ebpf:"destinations"`
-	EventBudgets *ebpf.Map `ebpf:"event_budgets"`
-	Events       *ebpf.Map `ebpf:"events"`
-	IndexNodes   *ebpf.Map `ebpf:"index_nodes"`
-	IndexSlots   *ebpf.Map `ebpf:"index_slots"`
-	Interfaces   *ebpf.Map `ebpf:"interfaces"`
-	LastEvent    *ebpf.Map `ebpf:"last_event"`
-	Memberships  *ebpf.Map `ebpf:"memberships"`
-	RuleNumbers  *ebpf.Map `ebpf:"rule_numbers"`
-	Rules        *ebpf.Map `ebpf:"rules"`
-	Sightings    *ebpf.Map `ebpf:"sightings"`
-	Spans4       *ebpf.Map `ebpf:"spans4"`
-	Spans6       *ebpf.Map `ebpf:"spans6"`
+	Counts          *ebpf.Map `ebpf:"counts"`
+	Destinations    *ebpf.Map `ebpf:"destinations"`
+	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
+	EventBudgets    *ebpf.Map `ebpf:"event_budgets"`
+	Events          *ebpf.Map `ebpf:"events"`
+	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
+	IndexSlots      *ebpf.Map `ebpf:"index_slots"`
+	Interfaces      *ebpf.Map `ebpf:"interfaces"`
+	LastEvent       *ebpf.Map `ebpf:"last_event"`
+	Memberships     *ebpf.Map `ebpf:"memberships"`
+	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
+	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
+	Rules           *ebpf.Map `ebpf:"rules"`
+	Sightings       *ebpf.Map `ebpf:"sightings"`
+	Spans4          *ebpf.Map `ebpf:"spans4"`
+	Spans6          *ebpf.Map `ebpf:"spans6"`
 }
 
 func (m *bpfMaps) Close() error {
 	return _BpfClose(
 		m.Counts,
 		m.Destinations,
+		m.EthernetDevices,
 		m.EventBudgets,
 		m.Events,
 		m.IndexNodes,
@@ -281,6 +301,7 @@ func (m *bpfMaps) Close() error {
 		m.Interfaces,
 		m.LastEvent,
 		m.Memberships,
+		m.OwnAddresses,
 		m.RuleNumbers,
 		m.Rules,
 		m.Sightings,

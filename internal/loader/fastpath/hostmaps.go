@@ -16,6 +16,71 @@ const (
 	destinationBits = versionBits + 128 + 32
 )
 
+// shortcutSlots is SHORTCUT_SLOTS in bpf/tables.h.
+const shortcutSlots = 64
+
+// hostMaps names the maps of a generation that follow the host.
+var hostMaps = []string{bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices}
+
+// shortcut is the contents of one of the program's small tables that spare it a slower lookup.
+type shortcut[V comparable] [shortcutSlots]V
+
+// offer fills a slot if it is free.
+func (s *shortcut[V]) offer(hash int, value V) {
+	var free V
+	if slot := &s[hash%shortcutSlots]; *slot == free {
+		*slot = value
+	}
+}
+
+func (s *shortcut[V]) write(g *generation, name string) error {
+	m, err := g.openMap(name)
+	if err != nil {
+		return err
+	}
+	defer m.Close()
+	keys := make([]uint32, shortcutSlots)
+	for i := range keys {
+		keys[i] = uint32(i)
+	}
+	if _, err := m.BatchUpdate(keys, s[:], nil); err != nil {
+		return fmt.Errorf("write the map %s: %w", name, err)
+	}
+	return nil
+}
+
+// ownAddressesOf holds only global addresses: every pod brings a link-local one.
+func ownAddressesOf(h *host.Snapshot) *shortcut[bpfOwnAddress] {
+	forwarded := map[netip.Addr]bool{}
+	for _, service := range h.Forwarded {
+		forwarded[service.Addr] = true
+	}
+	var own shortcut[bpfOwnAddress]
+	for _, prefix := range h.Local {
+		if ip := prefix.Addr(); prefix.IsSingleIP() && ip.IsGlobalUnicast() && !forwarded[ip] {
+			words, version := wordsOf(ip)
+			entry := bpfOwnAddress{IpVersion: uint32(version)}
+			entry.Address.Words = words
+			hash := ip.As16()[15]
+			if ip.Is6() {
+				hash = ^hash // A node's IPv4 and IPv6 addresses often end alike.
+			}
+			own.offer(int(hash), entry)
+		}
+	}
+	return &own
+}
+
+func ethernetDevicesOf(interfaces []*host.Interface) *shortcut[uint32] {
+	var devices shortcut[uint32]
+	for _, iface := range interfaces {
+		if iface.Ethernet {
+			devices.offer(iface.Index, uint32(iface.Index))
+		}
+	}
+	return &devices
+}
+
 func destinationOf(ip netip.Addr, bits int) bpfDestination {
 	words, version := wordsOf(ip)
 	key := bpfDestination{PrefixBits: uint32(bits), IpVersion: uint32(version)}

@@ -7,7 +7,9 @@ import (
 )
 
 const (
-	maxIndexDepth = 6 // MAX_INDEX_DEPTH in bpf/sources.h
+	// These two are also in bpf/sources.h.
+	maxIndexDepth  = 6
+	maxSearchSteps = 23
 	// maxSlotBits keeps one node's slots within 2 MiB.
 	maxSlotBits = 18
 	// maxSearched is the most spans left to the binary search while the index can go deeper.
@@ -22,6 +24,9 @@ const (
 type index struct {
 	nodes []bpfIndexNode
 	slots []bpfIndexSlot
+	// depth and mostSearched are the most levels, and the most spans in a slot, that a lookup meets.
+	depth        int
+	mostSearched uint32
 }
 
 func indexOf(ipv4, ipv6 partition) *index {
@@ -35,7 +40,7 @@ func indexOf(ipv4, ipv6 partition) *index {
 func (ix *index) fill(node int, starts []addrset.Addr, first, end, depth int) {
 	n := nodeFor(starts[first+1 : end])
 	n.FirstSlot = uint32(len(ix.slots))
-	ix.nodes[node] = n
+	ix.nodes[node], ix.depth = n, max(ix.depth, depth)
 	ix.slots = append(ix.slots, make([]bpfIndexSlot, n.LastSlot+1)...)
 
 	// A slot holds the span that reaches into it, and those that start in it.
@@ -51,7 +56,7 @@ func (ix *index) fill(node int, starts []addrset.Addr, first, end, depth int) {
 			ix.nodes = append(ix.nodes, bpfIndexNode{})
 			ix.fill(int(entry.First), starts, from, next, depth+1)
 		}
-		ix.slots[n.FirstSlot+slot] = entry
+		ix.slots[n.FirstSlot+slot], ix.mostSearched = entry, max(ix.mostSearched, entry.Count)
 	}
 }
 

@@ -29,8 +29,8 @@ var lastingPins = map[string]string{
 
 func lastingPinNames() []string { return slices.Collect(maps.Values(lastingPins)) }
 
-// openLasting adds the lasting maps to t, making those that are missing, and a counter for each rule.
-func (p *Path) openLasting(t *tables, rs *policy.Ruleset) error {
+// openLasting adds the lasting maps to t, making those that are missing.
+func (p *Path) openLasting(t *tables) error {
 	if err := os.MkdirAll(p.pin(lastingDir), dirMode); err != nil {
 		return err
 	}
@@ -44,13 +44,6 @@ func (p *Path) openLasting(t *tables, rs *policy.Ruleset) error {
 		}
 		if err != nil {
 			return err
-		}
-	}
-	zero := make([]bpfCount, ebpf.MustPossibleCPU())
-	for id, name := range rs.RuleNames() {
-		err := t.maps[bpfMapCounts].Update(uint64(id), zero, ebpf.UpdateNoExist)
-		if err != nil && !errors.Is(err, ebpf.ErrKeyExist) {
-			return fmt.Errorf("make a counter for the rule %q: %w", name, err)
 		}
 	}
 	return nil
@@ -94,38 +87,6 @@ func entriesOf[K comparable, V any](m *ebpf.Map) (map[K]V, error) {
 		}
 		entries[key] = value
 	}
-}
-
-// Counts implements layer.Layer.
-func (p *Path) Counts() (map[policy.RuleID]layer.Count, error) {
-	perCPU, err := readLasting[policy.RuleID, []bpfCount](p, bpfMapCounts)
-	counts := make(map[policy.RuleID]layer.Count, len(perCPU))
-	for id, parts := range perCPU {
-		var sum layer.Count
-		for _, part := range parts {
-			sum.Dropped += part.Dropped
-			sum.Audited += part.Audited
-		}
-		counts[id] = sum
-	}
-	return counts, err
-}
-
-// forgetOtherRules frees the counters of rules that are gone.
-func (p *Path) forgetOtherRules(rs *policy.Ruleset) error {
-	m, err := p.lastingMap(bpfMapCounts)
-	if m == nil {
-		return err
-	}
-	defer m.Close()
-	counts, err := entriesOf[policy.RuleID, []bpfCount](m)
-	names := rs.RuleNames()
-	for id := range counts {
-		if _, kept := names[id]; !kept {
-			err = errors.Join(err, m.Delete(id))
-		}
-	}
-	return err
 }
 
 // Sightings implements layer.Layer.

@@ -10,7 +10,6 @@ import (
 	"sync"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/btf"
 
 	"portguard/internal/host"
 	"portguard/internal/loader/layer"
@@ -19,7 +18,6 @@ import (
 // Path is the fast path of one network namespace. It implements layer.Layer.
 type Path struct {
 	bpffs, dir string
-	types      *btf.Cache
 	// avoidTCX lets tests use clsact on any kernel.
 	avoidTCX bool
 
@@ -31,6 +29,8 @@ type Path struct {
 		program ebpf.ProgramID
 		host    *host.Snapshot
 	}
+	// tidied is set while the lasting maps are known to hold nothing for other rules or layouts.
+	tidied bool
 	// refused is set once the kernel has refused the program; it would do so again.
 	refused error
 }
@@ -41,7 +41,7 @@ var _ layer.Layer = (*Path)(nil)
 func New(bpffs, namespaceID string) *Path {
 	return &Path{
 		bpffs: bpffs, dir: filepath.Join(bpffs, "portguard", namespaceID),
-		types: btf.NewCache(), knownPrograms: map[ebpf.ProgramID]bool{},
+		knownPrograms: map[ebpf.ProgramID]bool{},
 	}
 }
 

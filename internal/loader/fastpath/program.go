@@ -7,10 +7,12 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/btf"
+	"golang.org/x/sys/unix"
 
 	"portguard/internal/policy"
 )
@@ -18,7 +20,10 @@ import (
 // programPrefix starts the name of every program and tc filter of ours, in every version.
 const programPrefix = "portguard"
 
-var embeddedSpec = sync.OnceValues(loadBpf)
+var (
+	embeddedSpec = sync.OnceValues(loadBpf)
+	kernelTypes  = btf.NewCache()
+)
 
 // objectDigest tells this binary's program from that of another version.
 var objectDigest = sync.OnceValue(func() string { return fmt.Sprintf("%x", sha256.Sum256(_BpfBytes)) })
@@ -39,8 +44,15 @@ func hasAuditRule(rs *policy.Ruleset) bool {
 	return slices.ContainsFunc(rs.Rules, func(r policy.Rule) bool { return r.Mode == policy.Audit && r.Guards() })
 }
 
+// jiffiesPerSecond is the kernel's HZ, which is also the resolution of its coarse clocks.
+func jiffiesPerSecond() uint32 {
+	var tick unix.Timespec
+	_ = unix.ClockGetres(unix.CLOCK_MONOTONIC_COARSE, &tick) // Every kernel with eBPF has this clock.
+	return uint32(time.Second / max(time.Duration(tick.Nano()), time.Millisecond))
+}
+
 // loadProgram loads one entry point on top of maps that exist.
-func loadProgram(t *tables, name string, settings bpfSettings, types *btf.Cache) (*ebpf.Program, error) {
+func loadProgram(t *tables, name string, settings bpfSettings) (*ebpf.Program, error) {
 	spec := t.spec.Copy()
 	if err := spec.Variables[bpfVarSettings].Set(settings); err != nil {
 		return nil, err
@@ -55,7 +67,7 @@ func loadProgram(t *tables, name string, settings bpfSettings, types *btf.Cache)
 			}
 		}
 	}
-	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: t.maps, Cache: types})
+	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: t.maps, Cache: kernelTypes})
 	if err != nil {
 		return nil, err
 	}
@@ -64,10 +76,10 @@ func loadProgram(t *tables, name string, settings bpfSettings, types *btf.Cache)
 }
 
 // findConntrack says why the program cannot ask conntrack, or returns nil if it can.
-func findConntrack(types *btf.Cache) error {
+func findConntrack() error {
 	// Linux 6.0 added this kfunc. Before it, the lookup does not always give a flow's direction.
 	const marker, module = "bpf_ct_insert_entry", "nf_conntrack"
-	kernel, err := types.Kernel()
+	kernel, err := kernelTypes.Kernel()
 	if err != nil {
 		return fmt.Errorf("the kernel has no BTF: %w", err)
 	}
@@ -78,7 +90,7 @@ func findConntrack(types *btf.Cache) error {
 	if _, err := os.Stat("/sys/kernel/btf/" + module); err != nil {
 		return errors.New("the module " + module + " is not loaded, or offers eBPF no lookup")
 	}
-	if spec, err := types.Module(module); err != nil || spec.TypeByName(marker, &function) != nil {
+	if spec, err := kernelTypes.Module(module); err != nil || spec.TypeByName(marker, &function) != nil {
 		return errors.New("this kernel's conntrack offers eBPF no lookup (Linux 6.0 does)")
 	}
 	var handles btf.HandleIterator

@@ -2,6 +2,7 @@ package fastpath
 
 import (
 	"fmt"
+	"math/bits"
 	"unsafe"
 
 	"github.com/cilium/ebpf"
@@ -24,7 +25,7 @@ type tables struct {
 }
 
 // fillRules gives the program only the rules that guard something.
-func (t *tables) fillRules(rs *policy.Ruleset) {
+func (t *tables) fillRules(rs *policy.Ruleset, counters map[policy.RuleID]uint32) {
 	var guarding []*policy.Rule
 	for i := range rs.Rules {
 		if rs.Rules[i].Guards() {
@@ -33,7 +34,7 @@ func (t *tables) fillRules(rs *policy.Ruleset) {
 	}
 	fillArray(t, bpfMapRules, len(guarding), func(rules []bpfRule) {
 		for i, rule := range guarding {
-			rules[i] = bpfRule{Id: uint64(rule.ID()), Enforces: rule.Enforces()}
+			rules[i] = bpfRule{Counter: counters[rule.ID()], Enforces: rule.Enforces()}
 			for _, source := range rule.Sources {
 				rules[i].Allowed.add(source)
 			}
@@ -55,7 +56,7 @@ func (t *tables) fillRules(rs *policy.Ruleset) {
 	})
 }
 
-func (t *tables) fillSources(sources []policy.Source) {
+func (t *tables) fillSources(sources []policy.Source, settings *bpfSettings) {
 	numbering := newMemberships()
 	ipv4, ipv6 := partitionOf(sources, addrset.IPv4, numbering), partitionOf(sources, addrset.IPv6, numbering)
 	fillArray(t, bpfMapSpans4, len(ipv4.starts), func(spans []bpfSpan4) {
@@ -69,6 +70,7 @@ func (t *tables) fillSources(sources []policy.Source) {
 		}
 	})
 	ix := indexOf(ipv4, ipv6)
+	settings.UnusedIndexLevels, settings.UnusedSearchSteps = uint32(maxIndexDepth-ix.depth), uint32(maxSearchSteps-bits.Len32(ix.mostSearched-1))
 	copyArray(t, bpfMapIndexNodes, ix.nodes)
 	copyArray(t, bpfMapIndexSlots, ix.slots)
 	copyArray(t, bpfMapMemberships, numbering.masks)
