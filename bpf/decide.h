@@ -137,8 +137,8 @@ __noinline int must_drop_hidden(const struct packet *packet)
 	return false;
 }
 
-static __always_inline bool must_drop_visible(void *ctx, enum hook hook, const struct cursor *at,
-					      struct packet *packet)
+static __always_inline bool must_drop_visible(void *ctx, enum hook hook,
+					      const struct packet *packet)
 {
 	__u32 number = rule_number_for(packet);
 	if (!number)
@@ -157,19 +157,17 @@ static __always_inline bool must_drop_visible(void *ctx, enum hook hook, const s
 	if (!is_plainly_for_this_node(packet) && !is_for_this_node(packet))
 		return false;
 
-	parse_opening(ctx, hook, at, packet);
 	if (may_be_reply(ctx, hook, packet, settings.has_fallback && !audit))
 		return false;
 	report(hook, packet, rule->counter, audit);
 	return !audit;
 }
 
-static __always_inline bool must_drop(void *ctx, enum hook hook, __be16 ethertype,
-				      struct cursor *at, bool is_parsed, struct packet *packet)
+static __always_inline bool must_drop(void *ctx, enum hook hook, enum parsed parsed,
+				      const struct packet *packet)
 {
-	enum parsed parsed = is_parsed ? PARSED_VISIBLE : parse(ctx, hook, ethertype, at, packet);
 	if (parsed == PARSED_VISIBLE)
-		return must_drop_visible(ctx, hook, at, packet);
+		return must_drop_visible(ctx, hook, packet);
 	if (parsed == PARSED_NOT_GUARDED || !must_drop_hidden(packet))
 		return false;
 	report(hook, packet, settings.hidden_ports_counter, false);

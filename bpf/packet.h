@@ -1,4 +1,4 @@
-// What the parser learns about a packet, and how it reads one on either hook.
+// What the parser learns about a packet.
 #pragma once
 
 #include <stdbool.h>
@@ -30,23 +30,5 @@ struct packet {
 	bool cannot_open; // a TCP segment that is certainly not
 	bool for_upper;	  // may go on to a VLAN or macvlan device
 	bool other_mac;	  // not sent to the interface's own MAC address
+	bool cut_short;	  // the parser needed bytes that it could not read
 };
-
-#define ETHERNET_HEADER_SIZE 14
-#define MAX_LINK_HEADER_SIZE 128
-
-// Copies bytes from `offset` past the link header, wherever in the packet's memory they are.
-static __always_inline bool load(void *ctx, enum hook hook, __u32 offset, void *to, __u32 size)
-{
-	if (hook == HOOK_XDP)
-		return bpf_xdp_load_bytes(ctx, ETHERNET_HEADER_SIZE + offset, to, size) == 0;
-
-	// Only this helper knows where the link header ends on a tunnel or InfiniBand device,
-	// but it sees just the linear part, and a sender can leave the headers outside that.
-	struct __sk_buff *skb = ctx;
-	if (bpf_skb_load_bytes_relative(skb, offset, to, size, BPF_HDR_START_NET) == 0)
-		return true;
-	__u32 needed = MAX_LINK_HEADER_SIZE + offset + size;
-	bpf_skb_pull_data(skb, needed < skb->len ? needed : skb->len);
-	return bpf_skb_load_bytes_relative(skb, offset, to, size, BPF_HDR_START_NET) == 0;
-}

@@ -13,11 +13,13 @@
 #define MAX_VLAN_TAGS 8
 #define MAX_EXTENSION_HEADERS 12
 
+#define ETHERNET_HEADER_SIZE 14
 #define VLAN_ID_MASK 0x0fff
 #define IPV4_MORE_FRAGMENTS 0x2000
 #define IPV4_OFFSET_MASK 0x1fff
 #define IPV6_OFFSET_MASK 0xfff8
 #define TCP_FLAGS_OFFSET 13
+#define SCTP_TAG_OFFSET 4
 #define TCP_SYN 0x02
 #define TCP_ACK 0x10
 
@@ -27,10 +29,12 @@ enum parsed {
 	PARSED_HIDDEN, // may carry any port
 };
 
-// Where the parser stands, and where the IP header says that the packet ends.
 struct cursor {
-	__u32 offset;
-	__u32 end;
+	void *ctx;
+	enum hook hook;
+	__u32 offset; // from the end of the link header
+	__u32 end;    // of the packet, according to its IP header
+	bool cut_short;
 };
 
 struct vlan_tag {
@@ -45,9 +49,26 @@ struct extension_header {
 	__be16 fragment_offset;
 };
 
+// Copies the bytes that lie `ahead` of the cursor.
+static __always_inline bool load(struct cursor *at, __u32 ahead, void *to, __u32 size)
+{
+	// Only this tc helper knows where the link header ends on a tunnel or InfiniBand device.
+	__u32 offset = at->offset + ahead;
+	at->cut_short =
+		at->hook == HOOK_XDP
+			? bpf_xdp_load_bytes(at->ctx, ETHERNET_HEADER_SIZE + offset, to, size)
+			: bpf_skb_load_bytes_relative(at->ctx, offset, to, size, BPF_HDR_START_NET);
+	return !at->cut_short;
+}
+
+static __always_inline bool is_tcp_or_udp(__u8 protocol)
+{
+	return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP;
+}
+
 static __always_inline bool has_ports(__u8 protocol)
 {
-	return protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP;
+	return is_tcp_or_udp(protocol) || protocol == IPPROTO_SCTP;
 }
 
 static __always_inline bool is_vlan(__be16 ethertype)
@@ -83,11 +104,10 @@ static __always_inline void take_tcp_flags(__u8 flags, struct packet *packet)
 	packet->cannot_open = !packet->opens;
 }
 
-static __always_inline enum parsed parse_ipv4(void *ctx, enum hook hook, struct cursor *at,
-					      struct packet *packet)
+static __always_inline enum parsed parse_ipv4(struct cursor *at, struct packet *packet)
 {
 	struct iphdr ip = {};
-	if (!load(ctx, hook, at->offset, &ip, sizeof(ip)))
+	if (!load(at, 0, &ip, sizeof(ip)))
 		return PARSED_HIDDEN;
 	if (ip.frag_off & bpf_htons(IPV4_OFFSET_MASK))
 		return PARSED_NOT_GUARDED;
@@ -99,11 +119,10 @@ static __always_inline enum parsed parse_ipv4(void *ctx, enum hook hook, struct 
 	return PARSED_VISIBLE;
 }
 
-static __always_inline enum parsed parse_ipv6(void *ctx, enum hook hook, struct cursor *at,
-					      struct packet *packet)
+static __always_inline enum parsed parse_ipv6(struct cursor *at, struct packet *packet)
 {
 	struct ipv6hdr ip = {};
-	if (!load(ctx, hook, at->offset, &ip, sizeof(ip)))
+	if (!load(at, 0, &ip, sizeof(ip)))
 		return PARSED_HIDDEN;
 
 	take_ipv6(&ip, packet);
@@ -116,7 +135,7 @@ static __always_inline enum parsed parse_ipv6(void *ctx, enum hook hook, struct 
 		struct extension_header header = {};
 		if (!is_extension_header(next))
 			break;
-		if (!load(ctx, hook, at->offset, &header, sizeof(header)))
+		if (!load(at, 0, &header, sizeof(header)))
 			return PARSED_HIDDEN;
 		if (packet->fragment && at->offset + sizeof(header) > at->end)
 			return PARSED_HIDDEN;
@@ -133,31 +152,39 @@ static __always_inline enum parsed parse_ipv6(void *ctx, enum hook hook, struct 
 	return is_extension_header(next) ? PARSED_HIDDEN : PARSED_VISIBLE;
 }
 
-static __always_inline enum parsed parse_ports(void *ctx, enum hook hook, const struct cursor *at,
-					       struct packet *packet)
+static __always_inline enum parsed parse_ports(struct cursor *at, struct packet *packet)
 {
 	__be16 ports[2] = {};
 	// Padding past a fragment's end could pose as ports. An unfragmented packet's length is
 	// not checked: BIG TCP leaves it zero, and the kernel drops one that is cut short.
 	if (packet->fragment && at->offset + sizeof(ports) > at->end)
 		return PARSED_HIDDEN;
-	if (!load(ctx, hook, at->offset, ports, sizeof(ports)))
+	if (!load(at, 0, ports, sizeof(ports)))
 		return PARSED_HIDDEN;
 	packet->source_port = ports[0];
 	packet->destination_port = ports[1];
+
+	// Reassembly may replace what a fragment shows after its first eight bytes.
+	__u8 flags = 0;
+	if (packet->protocol == IPPROTO_TCP && !packet->fragment &&
+	    load(at, TCP_FLAGS_OFFSET, &flags, sizeof(flags)))
+		take_tcp_flags(flags, packet);
+	// Only an INIT has a verification tag of zero.
+	__be32 tag = 0;
+	if (packet->protocol == IPPROTO_SCTP && load(at, SCTP_TAG_OFFSET, &tag, sizeof(tag)))
+		packet->opens = tag == 0;
 	return PARSED_VISIBLE;
 }
 
-// Fills in `packet` up to the ports, and leaves `at` on the transport header.
-static __always_inline enum parsed parse(void *ctx, enum hook hook, __be16 ethertype,
-					 struct cursor *at, struct packet *packet)
+static __always_inline enum parsed parse_headers(struct cursor *at, __be16 ethertype,
+						 struct packet *packet)
 {
 #pragma unroll
 	for (int followed = 0; followed < MAX_VLAN_TAGS; followed++) {
 		struct vlan_tag tag = {};
 		if (!is_vlan(ethertype))
 			break;
-		if (!load(ctx, hook, at->offset, &tag, sizeof(tag)))
+		if (!load(at, 0, &tag, sizeof(tag)))
 			return PARSED_HIDDEN;
 		packet->for_upper |= (tag.control & bpf_htons(VLAN_ID_MASK)) != 0;
 		ethertype = tag.ethertype;
@@ -166,61 +193,51 @@ static __always_inline enum parsed parse(void *ctx, enum hook hook, __be16 ether
 
 	enum parsed parsed = is_vlan(ethertype) ? PARSED_HIDDEN : PARSED_NOT_GUARDED;
 	if (ethertype == bpf_htons(ETH_P_IP))
-		parsed = parse_ipv4(ctx, hook, at, packet);
+		parsed = parse_ipv4(at, packet);
 	else if (ethertype == bpf_htons(ETH_P_IPV6))
-		parsed = parse_ipv6(ctx, hook, at, packet);
+		parsed = parse_ipv6(at, packet);
 	if (parsed != PARSED_VISIBLE || !has_ports(packet->protocol))
 		return parsed;
-	return parse_ports(ctx, hook, at, packet);
+	return parse_ports(at, packet);
 }
 
-// A shortcut for nearly all traffic: ports straight after a plain IP header, in linear memory.
+static __always_inline enum parsed parse(void *ctx, enum hook hook, __be16 ethertype,
+					 struct packet *packet)
+{
+	struct cursor at = {.ctx = ctx, .hook = hook};
+	enum parsed parsed = parse_headers(&at, ethertype, packet);
+	packet->cut_short = at.cut_short;
+	return parsed;
+}
+
+// A shortcut for nearly all traffic: TCP or UDP straight after a plain IP header, in linear memory.
 // It spares the helper calls of parse, and returns false, changing nothing, for anything else.
 static __always_inline bool parse_plain(const void *frame, const void *end, __be16 ethertype,
-					struct cursor *at, struct packet *packet)
+					struct packet *packet)
 {
+	const struct iphdr *ipv4 = frame + ETHERNET_HEADER_SIZE;
+	const struct ipv6hdr *ipv6 = frame + ETHERNET_HEADER_SIZE;
 	const __be16 *ports;
 	if (ethertype == bpf_htons(ETH_P_IP)) {
-		const struct iphdr *ip = frame + ETHERNET_HEADER_SIZE;
-		ports = (const void *)(ip + 1);
-		if ((const void *)(ports + 2) > end || ip->ihl != sizeof(*ip) / 4 ||
-		    (ip->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_OFFSET_MASK)) ||
-		    !has_ports(ip->protocol))
+		ports = (const void *)(ipv4 + 1);
+		if ((const void *)ports + TCP_FLAGS_OFFSET + 1 > end ||
+		    ipv4->ihl != sizeof(*ipv4) / 4 ||
+		    (ipv4->frag_off & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_OFFSET_MASK)) ||
+		    !is_tcp_or_udp(ipv4->protocol))
 			return false;
-		take_ipv4(ip, packet);
-		at->offset = sizeof(*ip);
+		take_ipv4(ipv4, packet);
 	} else if (ethertype == bpf_htons(ETH_P_IPV6)) {
-		const struct ipv6hdr *ip = frame + ETHERNET_HEADER_SIZE;
-		ports = (const void *)(ip + 1);
-		if ((const void *)(ports + 2) > end || !has_ports(ip->nexthdr))
+		ports = (const void *)(ipv6 + 1);
+		if ((const void *)ports + TCP_FLAGS_OFFSET + 1 > end ||
+		    !is_tcp_or_udp(ipv6->nexthdr))
 			return false;
-		take_ipv6(ip, packet);
-		at->offset = sizeof(*ip);
+		take_ipv6(ipv6, packet);
 	} else {
 		return false;
 	}
 	packet->source_port = ports[0];
 	packet->destination_port = ports[1];
-	const __u8 *flags = (const __u8 *)ports + TCP_FLAGS_OFFSET;
-	if (packet->protocol == IPPROTO_TCP && (const void *)(flags + 1) <= end)
-		take_tcp_flags(*flags, packet);
+	if (packet->protocol == IPPROTO_TCP)
+		take_tcp_flags(((const __u8 *)ports)[TCP_FLAGS_OFFSET], packet);
 	return true;
-}
-
-// Finds out whether the packet opens a connection. Few packets get far enough to need this.
-static __always_inline void parse_opening(void *ctx, enum hook hook, const struct cursor *at,
-					  struct packet *packet)
-{
-	// Reassembly may replace what a fragment shows after its first eight bytes.
-	if (packet->protocol == IPPROTO_TCP && !packet->fragment) {
-		__u8 flags = 0;
-		if (!packet->opens && !packet->cannot_open &&
-		    load(ctx, hook, at->offset + TCP_FLAGS_OFFSET, &flags, sizeof(flags)))
-			take_tcp_flags(flags, packet);
-	} else if (packet->protocol == IPPROTO_SCTP) {
-		// Only an INIT has a verification tag of zero.
-		const __u32 tag_offset = 4;
-		__be32 tag = 0;
-		packet->opens = load(ctx, hook, at->offset + tag_offset, &tag, sizeof(tag)) && !tag;
-	}
 }
