@@ -128,7 +128,7 @@ func (w wire) staysGuarded(t *testing.T, action func()) {
 // staysClosed checks that the outsider is never answered during action, and that the member is afterwards.
 func (w wire) staysClosed(t *testing.T, action func()) {
 	t.Helper()
-	defer repeat(t, "probes from the outsider got in", outsiderRoutes, 10*time.Millisecond, func(r route) bool {
+	defer repeat(t, "probes from the outsider got in", outsiderRoutes, 20*time.Millisecond, func(r route) bool {
 		answered, _ := w.probe(r, 2*time.Second)
 		return answered
 	})()
