@@ -13,7 +13,7 @@ func (b *bench) drawChart() []byte {
 	shapes := slices.DeleteFunc(b.figures.shapes(synFlood), func(s shape) bool {
 		return s.family != b.families[0] || s.size == 10 || s.size == packedSize
 	})
-	drawn := slices.DeleteFunc(slices.Clone(b.guards), func(g guard) bool { return g.name == noGuard })
+	drawn := slices.DeleteFunc(slices.Clone(b.guards), func(g guard) bool { return g.name == noGuard || !g.canDo(workload{dropped: true}) })
 	dearest := 1.0
 	for _, g := range drawn {
 		for _, s := range shapes {

@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -11,6 +12,7 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
 
 	"portguard/internal/lab"
 	"portguard/internal/policy"
@@ -29,13 +31,18 @@ const (
 	peerIngress  = "nft-ingress"
 	peerIpset    = "ipset"
 	peerXDP      = "xdp-filter"
+
+	blockingLimit = "blocking-limit"
+	blockingBoth  = "blocking-default"
 )
 
 // guard is a way to close the ports.
 type guard struct {
 	name, title string
-	install     func(context.Context, *node, *zone) error
+	install     installer
 }
+
+type installer func(context.Context, *node, *zone) error
 
 var guards = []guard{
 	{limit, "the limit: XDP that drops everything", dropEverything(ebpf.XDP)},
@@ -49,14 +56,31 @@ var guards = []guard{
 	{peerIngress, "nftables, stateless, ingress", nftPeer(ingressRuleset)},
 	{peerIpset, "iptables with ipset, stateful", iptablesWithIpset},
 	{peerXDP, "xdp-filter (ports only)", xdpFilter},
+	{blockingLimit, "the limit, on a blocking tap", onBlockingTap(dropEverything(ebpf.XDP))},
+	{blockingBoth, "portguard, default, on a blocking tap", onBlockingTap(portguard(policy.TC, policy.Nftables))},
 }
 
-// canDo is false where a guard would drop what has to pass.
+// canDo is false where a guard would drop what has to pass, or is there for one comparison only.
 func (g guard) canDo(w workload) bool {
-	return w.dropped || g.name != limit && g.name != tcLimit && (g.name != peerXDP || w.name == unguarded)
+	switch g.name {
+	case limit, tcLimit:
+		return w.dropped
+	case peerXDP:
+		return w.name != allowed
+	case blockingLimit, blockingBoth:
+		return w.name == synFlood
+	}
+	return true
 }
 
-func portguard(fast policy.FastPath, fallback policy.Fallback) func(context.Context, *node, *zone) error {
+// onBlockingTap makes the tap build an skb before it runs XDP, as a driver without XDP support does.
+func onBlockingTap(install installer) installer {
+	return func(ctx context.Context, n *node, z *zone) error {
+		return errors.Join(unix.SetNonblock(int(n.tap.Fd()), false), install(ctx, n, z))
+	}
+}
+
+func portguard(fast policy.FastPath, fallback policy.Fallback) installer {
 	return func(_ context.Context, n *node, z *zone) error {
 		rs := *z.ruleset
 		rs.FastPath, rs.Fallback = fast, fallback
@@ -65,7 +89,7 @@ func portguard(fast policy.FastPath, fallback policy.Fallback) func(context.Cont
 }
 
 // dropEverything attaches a program that reads nothing.
-func dropEverything(kind ebpf.ProgramType) func(context.Context, *node, *zone) error {
+func dropEverything(kind ebpf.ProgramType) installer {
 	return func(_ context.Context, n *node, _ *zone) error {
 		const xdpDrop, tcDrop = 1, 2
 		verdict := map[ebpf.ProgramType]int32{ebpf.XDP: xdpDrop, ebpf.SchedCLS: tcDrop}[kind]
@@ -116,16 +140,16 @@ COMMIT
 `
 )
 
-// nftFile writes a peer's ruleset beside the policy file.
+// nftFile writes a peer's ruleset beside the policy file, named after its table's family.
 func nftFile(ruleset string, z *zone) (path string, err error) {
 	text := strings.NewReplacer(
 		"ADDRESS", byFamily(z.family, "ipv4_addr", "ipv6_addr"), "IP", byFamily(z.family, "ip", "ip6"), "MEMBERS", string(z.list("", ",\n")),
 	).Replace(ruleset)
-	path = z.config + ".nft"
+	path = fmt.Sprintf("%s.%s.nft", z.config, strings.Fields(ruleset)[1])
 	return path, os.WriteFile(path, []byte(text), 0o600)
 }
 
-func nftPeer(ruleset string) func(context.Context, *node, *zone) error {
+func nftPeer(ruleset string) installer {
 	return func(ctx context.Context, n *node, z *zone) error {
 		path, err := nftFile(ruleset, z)
 		if err == nil {

@@ -105,7 +105,7 @@ func parseFlags(args []string) (*bench, error) {
 	choose(flags, "families", &b.families, addrset.Families[:], familyName)
 	choose(flags, "sizes", &b.sizes, []int{10, 1000, packedSize, 10_000, 100_000, 1_000_000}, func(n int) string { return fmt.Sprint(n) })
 	b.sizes = nil
-	flags.IntVar(&b.rounds, "rounds", 16, "how often to measure each figure; the best counts")
+	flags.IntVar(&b.rounds, "rounds", 12, "how often to measure each figure; the best counts")
 	flags.IntVar(&b.packets, "packets", 8192, "packets in one round")
 	flags.DurationVar(&b.window, "window", 15*time.Second, "how long to watch the daemon, idle and then flooded")
 	flags.StringVar(&b.portguard, "portguard", "bin/portguard", "the binary, for the parts load and daemon")

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
 
@@ -13,16 +14,26 @@ import (
 func (b *bench) measurePackets(ctx context.Context) error {
 	return b.eachZone(ctx, "packets", b.families, b.sizesOr(zoneSizes...), func(z *zone) (err error) {
 		nodes := make([]*node, len(b.guards))
-		for i, g := range b.guards {
+		for i := range nodes {
 			n, failed := b.newNode()
 			if failed != nil {
 				return failed
 			}
 			defer func() { err = errors.Join(err, n.close()) }()
-			if err := g.install(ctx, n, z); err != nil {
-				return fmt.Errorf("%s: %w", g.title, err)
-			}
 			nodes[i] = n
+		}
+		var installing errgroup.Group
+		installing.SetLimit(2) // nft takes a GiB for the largest zone.
+		for i, g := range b.guards {
+			installing.Go(func() error {
+				if err := g.install(ctx, nodes[i], z); err != nil {
+					return fmt.Errorf("%s: %w", g.title, err)
+				}
+				return nil
+			})
+		}
+		if err := installing.Wait(); err != nil {
+			return err
 		}
 		return b.interleave(ctx, z, nodes)
 	})

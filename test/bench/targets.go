@@ -32,6 +32,8 @@ var targets = []target{
 	atMost("the same", bothLayers, synFlood, 1.25, limit, 100_000),
 	atMost("dropping SYNs, default, against tc that drops everything", bothLayers, synFlood, 1.15, tcLimit, 1000),
 	atMost("the same", bothLayers, synFlood, 1.25, tcLimit, 100_000),
+	atMost("dropping SYNs, default, against the limit, both on a blocking tap", blockingBoth, synFlood, 1.15, blockingLimit, 1000),
+	atMost("the same", blockingBoth, synFlood, 1.25, blockingLimit, 100_000),
 	atMost("dropping SYNs, xdp, against the limit", xdpAlone, synFlood, 1.15, limit, 1000),
 	atMost("the same", xdpAlone, synFlood, 1.25, limit, 100_000),
 	cheaper("dropping SYNs, default, against stateful nftables", bothLayers, synFlood, 3, peerStateful, 1000, 100_000),

@@ -98,7 +98,7 @@ func send(tap *lab.Tap, frames [][]byte, first, count int) (spent time.Duration,
 	if closed := raw.Control(func(fd uintptr) {
 		spent, err = cpuSpent(unix.CLOCK_THREAD_CPUTIME_ID, func() error {
 			for i := range count {
-				// A raw call keeps Go's scheduler out of the figure. The tap never blocks.
+				// A raw call keeps Go's scheduler out of the figure. The write never waits.
 				frame := frames[(first+i)%len(frames)]
 				if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, fd, uintptr(unsafe.Pointer(&frame[0])), uintptr(len(frame))); errno != 0 {
 					return errno
