@@ -39,12 +39,13 @@ func TestEveryPartRuns(t *testing.T) {
 		t.Errorf("the page:\n%s", text)
 	}
 	var picture struct {
-		Bars []struct{} `xml:"rect"`
+		Boxes []struct{} `xml:"rect"`
 	}
 	text, err := os.ReadFile(chart)
 	labtest.Check(t, err, xml.Unmarshal(text, &picture))
-	if len(picture.Bars) < len(guards) {
-		t.Errorf("the chart has %d bars", len(picture.Bars))
+	// Beside the bars there are a background and a key. No guard and the two on a blocking tap have no bar.
+	if bars, want := len(picture.Boxes)-2, len(guards)-3; bars != want {
+		t.Errorf("the chart has %d bars, want %d", bars, want)
 	}
 }
 
