@@ -22,12 +22,15 @@ func (g *Guard) Apply(rs *policy.Ruleset, h *host.Snapshot) (Result, error) {
 			return err
 		}
 		if rs.Mode == policy.Disabled {
-			a.result.Reloaded, g.applied = a.before.present(), ""
+			a.result.Reloaded, g.applied = a.before.present(), layer.Want{}
 			return g.eachLayer(layer.Layer.Remove)
 		}
 		return a.run()
 	})
-	return a.result, err
+	if err != nil {
+		return Result{}, err
+	}
+	return a.result, nil
 }
 
 // application is one call of Apply.
@@ -48,6 +51,7 @@ type application struct {
 }
 
 func (a *application) run() error {
+	a.classify()
 	a.want.FastPathAudits = a.before.fast.Audits
 	a.hasTable, a.noTable = a.want.Ruleset.Fallback == policy.Nftables, nil
 	// The program may leave packets to the table, and the table brings conntrack's module in.
@@ -64,6 +68,23 @@ func (a *application) run() error {
 	}
 	a.finish()
 	return nil
+}
+
+// classify says whether the change will be a reload, a repair, or only follow the host.
+func (a *application) classify() {
+	digest := a.want.Ruleset.Digest()
+	appliedBefore := a.applied.Ruleset != nil && a.applied.Ruleset.Digest() == digest
+	if a.result.Reloaded = a.before.holdsOtherThan(digest) || !a.before.present() && !appliedBefore; a.result.Reloaded {
+		return
+	}
+	tableDamage := a.before.table.Drift
+	// The table also follows IPVS services and interfaces, so only a difference from what it was given is damage.
+	if appliedBefore && len(tableDamage) > 0 && a.want.Ruleset.Fallback == policy.Nftables {
+		if asGiven, err := a.table.Inspect(a.applied); err == nil {
+			tableDamage = asGiven.Drift
+		}
+	}
+	a.result.Repairs = slices.Concat(a.before.fast.Drift, tableDamage)
 }
 
 func (a *application) step(name string) error {
@@ -145,11 +166,7 @@ func (a *application) undo() (err error) {
 func (a *application) finish() {
 	var err error
 	digest := a.want.Ruleset.Digest()
-	a.result.Reloaded = !a.before.present() && a.applied != digest || a.before.holdsOtherThan(digest)
-	a.applied = digest
-	if !a.result.Reloaded {
-		a.result.Repairs = a.before.drift()
-	}
+	a.applied = a.want
 	switch {
 	case a.change != nil:
 		a.result.Warnings = slices.Concat(a.change.Warnings, a.change.Unguarded)

@@ -32,8 +32,8 @@ type Guard struct {
 	mu sync.Mutex
 	// noTable is why the last change had to do without nftables, which a reading may not show.
 	noTable error
-	// applied is the digest of the last Ruleset applied: with every layer gone, the kernel cannot say.
-	applied string
+	// applied is what the last change wanted. It tells damage from news, where the kernel cannot.
+	applied layer.Want
 }
 
 // New returns the guard of the calling thread's network namespace. It changes nothing.
@@ -80,7 +80,7 @@ func unlessUnavailable(err error) error {
 func (g *Guard) Remove() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.applied = ""
+	g.applied = layer.Want{}
 	return g.eachLayer(layer.Layer.Remove)
 }
 

@@ -52,13 +52,17 @@ func policyText(layers string, otherPort int) string {
 	return fmt.Sprintf("{version: 1, %s, rules: [{name: r, ports: [%d/udp, %d/udp], allow: [%s]}]}", layers, keptPort, otherPort, lab.Nodes4)
 }
 
-// applyAndRead must run in the guard's namespace.
-func applyAndRead(guard *loader.Guard, text string) (loader.Status, error) {
+func compile(text string) (*policy.Ruleset, error) {
 	parsed, err := policy.Parse("test.yaml", []byte(text), nil)
 	if err != nil {
-		return loader.Status{}, err
+		return nil, err
 	}
-	rs, compileErr := policy.Compile(parsed, policy.Facts{})
+	return policy.Compile(parsed, policy.Facts{})
+}
+
+// applyAndRead must run in the guard's namespace.
+func applyAndRead(guard *loader.Guard, text string) (loader.Status, error) {
+	rs, compileErr := compile(text)
 	h, err := host.Read()
 	if err = errors.Join(compileErr, err); err == nil {
 		_, err = guard.Apply(rs, h)
