@@ -1,17 +1,19 @@
 # The image, the chart and their tests; see docs/kubernetes.md.
 
-IMAGE        ?= localhost/portguard:dev
-IMAGE_ARCHES ?= amd64 arm64
+IMAGE         ?= localhost/portguard:dev
+IMAGE_ARCHES  ?= amd64 arm64
+IMAGE_FILE    ?= dist/portguard-image.tar
+IMAGE_PROGRAMS = $(IMAGE_ARCHES:%=dist/image/%/portguard)
+PACK_IMAGE     = $(GO) run -C tools/image . -version '$(VERSION)'
 
-# Helm comes from conda-forge (needs micromamba), once; or set HELM to the path of your own.
+# Helm comes from conda-forge (needs micromamba), once; or set HELM to the full path of your own.
 HELM_VERSION := 4.2.0
 HELM_PREFIX  := $(CURDIR)/.cache/helm-$(HELM_VERSION)
 HELM         ?= $(HELM_PREFIX)/bin/helm
 
-PACK_IMAGE = $(GO) run -C tools/image . -name '$(IMAGE)' -version '$(VERSION)'
-IMAGE_PROGRAMS = $(IMAGE_ARCHES:%=$(CURDIR)/dist/image/%/portguard)
+CLUSTER_BUILT := $(CURDIR)/.cache/cluster
 
-.PHONY: image-programs image image-push manifest test-chart test-cluster
+.PHONY: image-programs image image-push manifest test-chart cluster-programs test-cluster
 
 image-programs:
 	for arch in $(IMAGE_ARCHES); do \
@@ -19,10 +21,10 @@ image-programs:
 	done
 
 image: image-programs ## Build dist/portguard-image.tar, an OCI image for amd64 and arm64 (IMAGE=)
-	$(PACK_IMAGE) -out $(CURDIR)/dist/portguard-image.tar $(IMAGE_PROGRAMS)
+	$(PACK_IMAGE) -name '$(IMAGE)' -out $(abspath $(IMAGE_FILE) $(IMAGE_PROGRAMS))
 
 image-push: image-programs ## Push that image to your registry (IMAGE=REGISTRY/portguard:TAG)
-	$(PACK_IMAGE) -push $(IMAGE_PROGRAMS)
+	$(PACK_IMAGE) -name '$(IMAGE)' -push $(abspath $(IMAGE_PROGRAMS))
 
 $(HELM_PREFIX)/bin/helm:
 	micromamba create --yes --quiet --prefix '$(HELM_PREFIX)' --override-channels --channel conda-forge kubernetes-helm=$(HELM_VERSION)
@@ -33,3 +35,18 @@ manifest: $(HELM) ## Generate deploy/kubernetes/portguard.yaml from the chart
 test-chart: $(HELM) ## Check the chart, the plain manifest and the image builder
 	HELM='$(HELM)' $(GO) test -tags chart -count=1 ./test/chart
 	$(GO) test -C tools/image .
+
+# This is a very large program that has little to do, so it is compiled in haste.
+$(CLUSTER_BUILT)/metrics-server: tools/metrics-server/go.mod
+	GOGC=400 $(GO) build -C tools/metrics-server -gcflags 'all=-N -l -dwarf=false' -gcflags std= -ldflags '-s -w' \
+		-o $@ sigs.k8s.io/metrics-server/cmd/metrics-server
+
+cluster-programs: $(HELM) kube-programs $(CLUSTER_BUILT)/metrics-server
+	$(MAKE) image IMAGE=localhost/portguard:dev IMAGE_ARCHES=amd64 IMAGE_FILE=$(CLUSTER_BUILT)/portguard.tar
+	$(GO) build -ldflags '-s -w' -o $(CLUSTER_BUILT)/workload ./test/cluster/workload
+	$(PACK_IMAGE) -name localhost/workload:test -out $(CLUSTER_BUILT)/workload.tar $(CLUSTER_BUILT)/workload
+
+test-cluster: cluster-programs ## Run the image and the chart on a real kubelet, in a qemu guest (RUN=)
+	$(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'KUBE_BIN=$(KUBE_BIN)' 'PORTGUARD_VM_CACHE=$(PORTGUARD_VM_CACHE)' \
+		'PORTGUARD_APT_SOURCES=$(PORTGUARD_APT_SOURCES)' $(GO) test -C test/cluster -tags cluster -v -timeout 60m \
+		-run 'TestCluster/$(RUN)' -built '$(CLUSTER_BUILT)' -helm '$(HELM)'

@@ -1,0 +1,204 @@
+//go:build chart
+
+package chart
+
+import (
+	"flag"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/yaml"
+
+	"portguard/internal/lab/labtest"
+	"portguard/internal/policy"
+)
+
+const everything = "--values=testdata/everything.yaml"
+
+var update = flag.Bool("update", false, "rewrite the plain manifest")
+
+func TestManifestMatchesTheChart(t *testing.T) {
+	const path = "../../deploy/kubernetes/portguard.yaml"
+	text, err := template("--no-hooks")
+	labtest.Check(t, err)
+	// Versions of Helm differ in their blank lines.
+	text = "# Generated from deploy/helm/portguard by `make manifest`. Put your own image in; see docs/kubernetes.md.\n" +
+		strings.ReplaceAll(text, "\n\n", "\n")
+	if *update {
+		labtest.Check(t, os.WriteFile(path, []byte(text), 0o644))
+	}
+	if diff := cmp.Diff(text, read(t, path)); diff != "" {
+		t.Errorf("run `make manifest`:\n%s", diff)
+	}
+}
+
+func TestLint(t *testing.T) {
+	for _, values := range []string{"--set=policy.mode=audit", everything} {
+		_, err := helm("lint", "--strict", chartDir, values)
+		labtest.Check(t, err)
+	}
+}
+
+func TestDefaultPolicyNeedsNoAddress(t *testing.T) {
+	for _, mode := range []string{"enforce", "audit"} {
+		text := get[corev1.ConfigMap](t, render(t, "--set=policy.mode="+mode), "ConfigMap/portguard").Data["config.yaml"]
+		p, err := policy.Parse("config.yaml", []byte(text), nil)
+		labtest.Check(t, err)
+		rules, err := policy.Compile(p, policy.Facts{})
+		labtest.Check(t, err)
+		if !p.Kubernetes || string(p.Mode) != mode || len(rules.Rules) == 0 {
+			t.Errorf("in %s mode the policy is:\n%s", mode, text)
+		}
+	}
+}
+
+func TestPolicyChangeRestartsNothing(t *testing.T) {
+	changed := render(t, "--set=policy.mode=audit", `--set=policyFiles.a\.txt=10.0.0.1`)
+	if diff := cmp.Diff(guardPod(t, render(t)), guardPod(t, changed)); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestTextStaysText(t *testing.T) {
+	for _, text := range []string{
+		"version: 1\n# {{ fail \"not a template\" }}\n",
+		"a: 1\n---\nkind: Secret\n...\n",
+		"  indented\n\n\n",
+		"\ufeffversion: 1\r\n\tmode: audit \r\n",
+		"no end of line",
+		"0123",
+		"# <no value>\n",
+		"# größer \u2028 \x1b[0m\n",
+		"# gr\xf6\xdfer\n",
+		"\xff\xfev\x00e\x00",
+	} {
+		path := file(t, text)
+		all := render(t, "--set-file=policyText="+path, `--set-file=policyFiles.zone\.txt=`+path)
+		configMap := get[corev1.ConfigMap](t, all, "ConfigMap/portguard")
+		for _, name := range []string{"config.yaml", "zone.txt"} {
+			if got := configMap.Data[name] + string(configMap.BinaryData[name]); got != text {
+				t.Errorf("%s: %q became %q", name, text, got)
+			}
+		}
+	}
+}
+
+func TestExistingConfigMap(t *testing.T) {
+	all := render(t, "--set=existingConfigMap=mine")
+	if all["ConfigMap/portguard"] != nil || guardPod(t, all).Spec.Volumes[0].ConfigMap.Name != "mine" {
+		t.Error("the chart still brings its own ConfigMap")
+	}
+}
+
+func TestWritesAreOptIn(t *testing.T) {
+	for option, want := range map[string][]string{
+		"privileged=true":     nil,
+		"node.condition=true": {"patch nodes/status"},
+		"node.events=true":    {"create events"},
+		"node.liftTaint=key":  {"patch nodes"},
+	} {
+		var writes []string
+		for _, rule := range get[rbacv1.ClusterRole](t, render(t, "--set="+option), "ClusterRole/portguard").Rules {
+			for _, verb := range rule.Verbs {
+				if verb != "list" && verb != "watch" {
+					writes = append(writes, verb+" "+strings.Join(rule.Resources, ","))
+				}
+			}
+		}
+		if !slices.Equal(writes, want) {
+			t.Errorf("%s allows %q, want %q", option, writes, want)
+		}
+	}
+}
+
+func TestEveryOption(t *testing.T) {
+	all := render(t, everything)
+	pod := guardPod(t, all)
+	guard := pod.Spec.Containers[0]
+	if guard.SecurityContext.Privileged != nil || guard.ReadinessProbe.HTTPGet.Scheme != corev1.URISchemeHTTPS {
+		t.Errorf("the container is %v", guard)
+	}
+	if !slices.Contains(guard.Env, corev1.EnvVar{Name: "PORTGUARD_LISTEN", Value: ":9790"}) {
+		t.Errorf("the variables are %v", guard.Env)
+	}
+	if pod.Labels["team"] != "007" || pod.Annotations["note"] != "a: {{ b }}\n# c" {
+		t.Errorf("the pod has labels %v and annotations %v", pod.Labels, pod.Annotations)
+	}
+
+	hook := get[batchv1.Job](t, all, "Job/portguard-uninstall").Spec.Template
+	for _, container := range []corev1.Container{guard, hook.Spec.Containers[0]} {
+		if want := "registry.example:5000/team/portguard@sha256:" + strings.Repeat("0", 64); container.Image != want {
+			t.Errorf("%s runs %s", container.Name, container.Image)
+		}
+		if !slices.Contains(container.Env, corev1.EnvVar{Name: "KUBERNETES_SERVICE_HOST", Value: "fd00::1"}) {
+			t.Errorf("%s is not told where the API server is", container.Name)
+		}
+	}
+
+	for _, key := range []string{"DaemonSet/portguard", "PodMonitor/portguard"} {
+		selector := labels.Set{}
+		for name, value := range all[key]["spec"].(map[string]any)["selector"].(map[string]any)["matchLabels"].(map[string]any) {
+			selector[name] = value.(string)
+		}
+		if s := selector.AsSelector(); !s.Matches(labels.Set(pod.Labels)) || s.Matches(labels.Set(hook.Labels)) {
+			t.Errorf("%s must select the guard's pods, and not the hook's", key)
+		}
+	}
+}
+
+func TestAlertRulesAreTheShippedOnes(t *testing.T) {
+	var want map[string]any
+	labtest.Check(t, yaml.Unmarshal([]byte(read(t, "../../deploy/monitoring/alerts.yaml")), &want))
+	rule := get[custom](t, render(t, everything), "PrometheusRule/portguard")
+	if diff := cmp.Diff(want, rule.Spec); diff != "" || rule.Labels["release"] != "prometheus" {
+		t.Errorf("labels %v\n%s", rule.Labels, diff)
+	}
+}
+
+func TestLongReleaseNameFitsAJob(t *testing.T) {
+	text, err := helm("template", strings.Repeat("x", 52)+"y", chartDir)
+	labtest.Check(t, err)
+	for key := range maps.Keys(parse(t, text)) {
+		if _, name, _ := strings.Cut(key, "/"); len(name) > 63 {
+			t.Errorf("%s is too long", key)
+		}
+	}
+}
+
+func TestMistakesAreRefused(t *testing.T) {
+	for option, want := range map[string]string{
+		"priviledged=false":                  "priviledged",
+		"policy.profile=calico":              "profile",
+		"endpoints.port=70000":               "port",
+		"host.bpffs=relative":                "bpffs",
+		"uninstall.timeout=soon":             "timeout",
+		"maxUnavailable=0":                   "maxUnavailable",
+		"node.liftTaint=key:NoSchedule":      "liftTaint",
+		"podMonitor.enabled=true":            "endpoints.loopbackOnly=false",
+		"endpoints.metricsClientAuth=true":   "endpoints.tlsSecret",
+		`policyFiles.config\.yaml=version:1`: "policyText",
+	} {
+		if _, err := template("--set=" + option); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got %v, want an error that names %s", option, err, want)
+		}
+	}
+}
+
+func TestEveryValueIsInTheManual(t *testing.T) {
+	var values map[string]any
+	labtest.Check(t, yaml.Unmarshal([]byte(read(t, chartDir+"/values.yaml")), &values))
+	manual := read(t, "../../docs/kubernetes.md")
+	for name := range values {
+		if !strings.Contains(manual, "`"+name+"`") && !strings.Contains(manual, "`"+name+".") {
+			t.Errorf("docs/kubernetes.md does not mention %s", name)
+		}
+	}
+}

@@ -1,0 +1,172 @@
+//go:build cluster
+
+// Package cluster runs the image and the chart on a real kubelet, containerd and kube-proxy, in a qemu guest.
+//
+//	outsider 203.0.113.9 ──┐
+//	                       ├── control plane 10.0.0.6 ── guest 10.0.0.5 ── pods 10.244.0.0/24
+//	joiner  198.51.100.7 ──┘
+//
+// Each has an IPv6 address too, but for the pods. Run it with `make test-cluster`.
+package cluster
+
+import (
+	"flag"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"portguard/internal/lab"
+	"portguard/internal/lab/labtest"
+	"portguard/test/apiserver/controlplane"
+	"portguard/test/vm/machine"
+)
+
+var (
+	built       = flag.String("built", "", "the folder with portguard.tar, workload.tar and metrics-server")
+	helmProgram = flag.String("helm", "helm", "the Helm program")
+)
+
+// patience bounds each wait, on an emulated machine that shares its cores.
+const patience = 5 * time.Minute
+
+type cluster struct {
+	api                       *controlplane.ControlPlane
+	node                      *machine.Server
+	control, outsider, joiner *lab.Namespace
+	// env gives kubectl and Helm an administrator's rights, and a home that is thrown away.
+	env []string
+}
+
+func startCluster(t *testing.T) *cluster {
+	labtest.NeedRoot(t)
+	c := &cluster{control: labtest.Namespace(t)}
+	labtest.Check(t, c.control.Sysctl("net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1"))
+	c.outsider = c.attach(t, "outsider", "203.0.113.9", "2001:db8:bad::9")
+	c.joiner = c.attach(t, "joiner", "198.51.100.7", "2001:db8:7::7")
+
+	// The guest's files hold the control plane's certificates, so its address is needed before the guest's tap has it.
+	labtest.Check(t, c.control.Address("lo", machine.Peer4.String()))
+	var err error
+	c.api, err = controlplane.Start(t.Context(), c.control, controlplane.Options{Dir: t.TempDir(), Advertise: machine.Peer4, Controllers: true})
+	labtest.Check(t, err)
+	t.Cleanup(c.api.Stop)
+	c.env = []string{"KUBECONFIG=" + c.kubeconfig(t, "tester", "system:masters"), "HOME=" + t.TempDir()}
+
+	c.node = machine.BootServer(t, machine.Config{Kernel: machine.Linux612, MemoryMiB: 2048, Files: c.nodeFiles(t)}, c.control)
+	labtest.Check(t, c.control.Route(machine.PeerLink, machine.Guest4.String(), controlplane.ServiceCIDR))
+	c.node.Run(t, `modprobe -a overlay br_netfilter
+		sysctl -q net.ipv4.ip_forward=1
+		mkdir -p /etc/kubernetes/manifests
+		systemctl start containerd
+		for image in /opt/*.tar; do ctr -n k8s.io images import "$image"; done
+		systemctl start kubelet kube-proxy@nftables`)
+	t.Cleanup(func() { c.showTrouble(t) })
+	await(t, "the node is Ready", func() error {
+		return contains(c.tryKubectl("get", "node", "node", "--no-headers"))(" Ready")
+	})
+	c.kubectl(t, "create", "--filename=testdata/workloads.yaml")
+	c.kubectl(t, "wait", "--for=condition=Ready", "--timeout="+patience.String(), "pod/web", "pod/client")
+	return c
+}
+
+// attach makes a machine that the control plane routes for.
+func (c *cluster) attach(t *testing.T, name string, v4, v6 string) *lab.Namespace {
+	ns := labtest.Namespace(t)
+	gateway4, gateway6 := netip.MustParseAddr(v4).Next().String(), netip.MustParseAddr(v6).Next().String()
+	labtest.Check(t, lab.Veth(c.control, name, ns, "eth0"))
+	labtest.Check(t, c.control.Address(name, gateway4+"/24", gateway6+"/64"), ns.Address("eth0", v4+"/24", v6+"/64"))
+	labtest.Check(t, ns.Route("eth0", gateway4, "0.0.0.0/0"), ns.Route("eth0", gateway6, "::/0"))
+	return ns
+}
+
+func (c *cluster) kubeconfig(t *testing.T, user string, groups ...string) string {
+	path, err := c.api.Kubeconfig(user, groups...)
+	labtest.Check(t, err)
+	return path
+}
+
+// nodeFiles returns a folder with all that makes the guest a node.
+func (c *cluster) nodeFiles(t *testing.T) string {
+	dir := t.TempDir()
+	labtest.Check(t, os.CopyFS(dir, os.DirFS("testdata/node")))
+	for to, from := range map[string]string{
+		"usr/local/bin/kubelet":          kubeProgram("kubelet"),
+		"usr/local/bin/kube-proxy":       kubeProgram("kube-proxy"),
+		"opt/portguard.tar":              filepath.Join(*built, "portguard.tar"),
+		"opt/workload.tar":               filepath.Join(*built, "workload.tar"),
+		"etc/kubernetes/ca.crt":          c.api.CAFile,
+		"etc/kubernetes/kubelet.conf":    c.kubeconfig(t, "system:node:node", "system:nodes"),
+		"etc/kubernetes/kube-proxy.conf": c.kubeconfig(t, "system:kube-proxy"),
+	} {
+		machine.Tool(t, "", "install", "-D", from, filepath.Join(dir, to))
+	}
+	return dir
+}
+
+func kubeProgram(name string) string {
+	return filepath.Join(os.Getenv(controlplane.BinVariable), name)
+}
+
+// try runs a program beside the control plane, and returns both of its outputs.
+func (c *cluster) try(program string, args ...string) (string, error) {
+	var out strings.Builder
+	cmd := exec.Command(program, args...)
+	cmd.Env, cmd.Stdout, cmd.Stderr = c.env, &out, &out
+	if err := c.control.Run(cmd); err != nil {
+		return out.String(), fmt.Errorf("%s: %w\n%s", cmd, err, &out)
+	}
+	return out.String(), nil
+}
+
+func (c *cluster) tryKubectl(args ...string) (string, error) {
+	return c.try(kubeProgram("kubectl"), args...)
+}
+
+func (c *cluster) kubectl(t *testing.T, args ...string) string {
+	t.Helper()
+	out, err := c.tryKubectl(args...)
+	labtest.Check(t, err)
+	return out
+}
+
+// showTrouble logs what there is to know about a test that has failed.
+func (c *cluster) showTrouble(t *testing.T) {
+	if !t.Failed() {
+		return
+	}
+	objects, _ := c.tryKubectl("get", "nodes,pods,daemonsets,jobs,events", "--all-namespaces", "--output=wide", "--request-timeout=20s")
+	logs, err := c.node.Try(`journalctl --no-pager -n 40 -u kubelet -u 'kube-proxy@*' -u containerd
+		tail -n 30 /var/log/pods/*portguard*/*/*.log || true`, nil)
+	t.Log(objects, logs, err)
+}
+
+// await ends the test unless check returns nil in time.
+func await(t *testing.T, what string, check func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(patience); ; time.Sleep(time.Second) {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("waiting until %s: %v", what, err)
+		}
+	}
+}
+
+// contains turns a command's result into a check that its output holds some texts.
+func contains(out string, err error) func(texts ...string) error {
+	return func(texts ...string) error {
+		for _, text := range texts {
+			if err == nil && !strings.Contains(out, text) {
+				return fmt.Errorf("no %q in:\n%s", text, out)
+			}
+		}
+		return err
+	}
+}
