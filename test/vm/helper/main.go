@@ -22,12 +22,12 @@ import (
 
 func main() {
 	switch {
+	default:
+		log.Fatal("usage: helper echo PORT | helper refuse-bpf")
 	case len(os.Args) == 3 && os.Args[1] == "echo":
 		echo(":" + os.Args[2])
 	case len(os.Args) == 2 && os.Args[1] == "refuse-bpf":
 		defer refuseBPF().Close()
-	default:
-		log.Fatal("usage: helper echo PORT | helper refuse-bpf")
 	}
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)

@@ -14,8 +14,10 @@ import (
 
 // The two ends of a guest's eth0, which lie in lab.Nodes4 and lab.Nodes6. The peer is the guest's router.
 var (
-	Guest4, Guest6 = netip.MustParseAddr("10.0.0.5"), netip.MustParseAddr("fd00::5")
-	Peer4, Peer6   = netip.MustParseAddr("10.0.0.6"), netip.MustParseAddr("fd00::6")
+	Guest4 = netip.MustParseAddr("10.0.0.5")
+	Guest6 = netip.MustParseAddr("fd00::5")
+	Peer4  = netip.MustParseAddr("10.0.0.6")
+	Peer6  = netip.MustParseAddr("fd00::6")
 )
 
 // PeerLink is the tap device at the other end of a guest's eth0.
