@@ -143,6 +143,6 @@ func (n node) withoutEBPF(t *testing.T) {
 
 func (n node) withoutXDP(t *testing.T) {
 	_, s := n.guard(t, "--fast-path xdp --fallback none", policy.TC, policy.NoFallback)
-	wantText(t, s.on("eth0").Reason, "XDP")
+	wantText(t, s.on("eth0").Reason, "refuses xdp")
 	n.unguard(t)
 }
