@@ -147,5 +147,5 @@ func TestLayersAgreeWithTheReference(t *testing.T) {
 			}
 		}
 		n.t.Logf("verdicts: %v", tally)
-	})
+	}, everyLayer...)
 }

@@ -33,7 +33,7 @@ func TestACNIThatCameFirstStillRuns(t *testing.T) {
 				n.t.Errorf("%s is left with programs %d, want only the CNI's", w.name, got)
 			}
 		}
-	})
+	}, everyLayer...)
 }
 
 func TestACNIThatComesLaterStillRuns(t *testing.T) {
@@ -244,7 +244,7 @@ func TestNothingElseIsTouchedAndNothingIsLeft(t *testing.T) {
 			}
 			n.must(n.guard.Remove())
 		}
-	})
+	}, everyLayer...)
 }
 
 func TestGuardsInTwoNamespacesDoNotCollide(t *testing.T) {

@@ -3,6 +3,7 @@
 package conformance
 
 import (
+	"flag"
 	"fmt"
 	"io/fs"
 	"net/netip"
@@ -68,6 +69,9 @@ var (
 	xdpAlone      = layers{"xdp", policy.XDP, policy.NoFallback}
 	nftablesAlone = layers{"nftables", policy.NoFastPath, policy.Nftables}
 	xdpAndBackup  = layers{"xdp+nftables", policy.XDP, policy.Nftables}
+
+	// A test chooses everyLayer if its outcome hangs on the kernel's version, so that guests do not thin it.
+	everyLayer = []layers{bothLayers, tcAlone, xdpAlone, nftablesAlone}
 )
 
 func (l layers) hasFastPath() bool { return l.fastPath != policy.NoFastPath }
@@ -113,7 +117,11 @@ func eachLayer(t *testing.T, test func(*testing.T, layers), chosen ...layers) {
 	labtest.NeedRoot(t)
 	t.Parallel()
 	if len(chosen) == 0 {
-		chosen = []layers{bothLayers, tcAlone, xdpAlone, nftablesAlone}
+		chosen = everyLayer
+		// Emulation is too slow for the whole matrix, unless tests are picked: `make test-vm RUN=.` runs it all.
+		if inGuest && flag.Lookup("test.run").Value.String() == "" {
+			chosen = []layers{bothLayers}
+		}
 	}
 	for _, l := range chosen {
 		t.Run(l.name, func(t *testing.T) {

@@ -96,7 +96,7 @@ func TestPortsAreFoundInAnyDisguise(t *testing.T) {
 			wants = append(wants, member.passes(), outsider.droppedBy(rule), open.passes())
 		})
 		n.check(standard, wants...)
-	})
+	}, everyLayer...)
 }
 
 // A layer may stop following these, and whether the kernel delivers them depends on its version.
@@ -141,7 +141,7 @@ func TestWhatTheParserCannotFollowIsDropped(t *testing.T) {
 		eth0.disguised(stillborn, collect(n.hasFastPath(), true))
 		eth0.disguised(buried, collect(n.hasFastPath(), false))
 		n.check(standard, wants...)
-	})
+	}, everyLayer...)
 }
 
 // These carry no port as far as the node is concerned, so a layer need not count them.

@@ -33,7 +33,7 @@ func TestRepliesToLocalSocketsPass(t *testing.T) {
 		if change := n.countsSince(before); len(change) > 0 {
 			n.t.Errorf("replies were counted: %+v", change)
 		}
-	})
+	}, everyLayer...)
 }
 
 func TestEveryEphemeralPortCanBeGuarded(t *testing.T) {
@@ -102,7 +102,7 @@ func TestRepliesToAMasqueradedPodPass(t *testing.T) {
 			}
 		}
 		n.expect(wants...)
-	})
+	}, everyLayer...)
 }
 
 func TestRepliesOnAnUntrackedPort(t *testing.T) {
@@ -230,7 +230,7 @@ func TestAcceptedConnectionsAreCutWithTheirPermission(t *testing.T) {
 		cut(nodeFirst, true)
 		n.forgetFlows()
 		cut(forgotten, false)
-	})
+	}, everyLayer...)
 }
 
 func TestAnsweredDatagramsAreCutWithTheirPermission(t *testing.T) {

@@ -32,7 +32,7 @@ func TestOutsidersAreDroppedAndMembersServed(t *testing.T) {
 			n.t.Errorf("status shows the fallback %q", got)
 		}
 		n.inStep()
-	})
+	}, everyLayer...)
 }
 
 func TestARuleNamesAProtocolAndItsPorts(t *testing.T) {

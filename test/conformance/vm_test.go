@@ -80,7 +80,7 @@ func TestVLAN(t *testing.T) {
 		})
 		// VLAN 0 is a priority, and no other interface.
 		n.expect(eth0.trusted(true, tags(1)...)[0])
-	})
+	}, everyLayer...)
 }
 
 func TestBond(t *testing.T) {
@@ -164,7 +164,7 @@ func TestInsideWireGuard(t *testing.T) {
 		configure(topology.Node, topology.Member, nodeKey, memberKey.PublicKey())
 		configure(topology.Member, topology.Node, memberKey, nodeKey.PublicKey())
 		tunnelled(n, topology, families...)
-	})
+	}, everyLayer...)
 }
 
 func sockaddr(address netip.AddrPort) unix.Sockaddr {
