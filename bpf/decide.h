@@ -137,6 +137,13 @@ __noinline int must_drop_hidden(const struct packet *packet)
 	return false;
 }
 
+// Does not return while there is a predecessor: its verdict stands.
+static __always_inline void defer_to_predecessor(void *ctx)
+{
+	if (settings.has_predecessor)
+		bpf_tail_call(ctx, &predecessor, 0);
+}
+
 static __always_inline bool must_drop_visible(void *ctx, enum hook hook,
 					      const struct packet *packet)
 {
@@ -159,6 +166,8 @@ static __always_inline bool must_drop_visible(void *ctx, enum hook hook,
 
 	if (may_be_reply(ctx, hook, packet, settings.has_fallback && !audit))
 		return false;
+	if (!audit)
+		defer_to_predecessor(ctx);
 	report(hook, packet, rule->counter, audit);
 	return !audit;
 }
@@ -170,6 +179,7 @@ static __always_inline bool must_drop(void *ctx, enum hook hook, enum parsed par
 		return must_drop_visible(ctx, hook, packet);
 	if (parsed == PARSED_NOT_GUARDED || !must_drop_hidden(packet))
 		return false;
+	defer_to_predecessor(ctx);
 	report(hook, packet, settings.hidden_ports_counter, false);
 	return true;
 }

@@ -16,6 +16,7 @@ struct settings {
 	bool uses_via;
 	bool has_conntrack;
 	bool has_fallback;
+	bool has_predecessor;
 };
 
 volatile const struct settings settings;
@@ -109,6 +110,16 @@ struct {
 	__type(key, __u32);
 	__type(value, struct interface);
 } interfaces SEC(".maps");
+
+// Holds the old policy's program until the fallback has switched too. The fast path then drops only
+// what both policies drop, so the fallback's transaction is the one moment at which verdicts
+// change.
+struct {
+	__uint(type, BPF_MAP_TYPE_PROG_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u32);
+} predecessor SEC(".maps");
 
 // Two shortcuts, each with one entry for a slot. What collides takes the longer way.
 #define SHORTCUT_SLOTS 64

@@ -21,8 +21,9 @@ import (
 )
 
 const (
-	victimVariable = "PORTGUARD_TEST_VICTIM"
-	keptPort       = 10255 // both policies guard it
+	victimVariable   = "PORTGUARD_TEST_VICTIM"
+	keptPort         = 10255 // both policies guard it
+	oldPort, newPort = 1000, 2000
 )
 
 // TestMain doubles as the process that is killed: it takes a bpffs, a policy and a step number.
@@ -76,6 +77,7 @@ func applyAndRead(guard *loader.Guard, text string) (loader.Status, error) {
 func TestAKillAtAnyStepOpensNothingAndIsClearedUp(t *testing.T) {
 	changes := [][2]string{
 		{"fastPath: tc", "fastPath: tc"},
+		{"fastPath: xdp", "fastPath: xdp"},
 		{"fastPath: tc, fallback: none", "fastPath: xdp, fallback: none"},
 		{"fastPath: none", "fastPath: tc, fallback: none"},
 		{"fastPath: xdp, fallback: none", "fastPath: none"},
@@ -85,15 +87,15 @@ func TestAKillAtAnyStepOpensNothingAndIsClearedUp(t *testing.T) {
 	}
 	for _, layers := range changes {
 		t.Run(layers[0]+" to "+layers[1], func(t *testing.T) {
-			killAtEachStep(t, policyText(layers[0], 1000), policyText(layers[1], 2000))
+			killAtEachStep(t, policyText(layers[0], oldPort), policyText(layers[1], newPort), layers[0] == layers[1])
 		})
 	}
 }
 
-func killAtEachStep(t *testing.T, before, after string) {
+func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
 	net, bpffs := labtest.Topology(t), labtest.BPFFS(t)
 	node, port := net.Node.Namespace, netip.AddrPortFrom(net.Node.V4, keptPort)
-	labtest.Echo(t, node, "udp", keptPort)
+	labtest.Echo(t, node, "udp", keptPort, oldPort, newPort)
 	labtest.Check(t, net.Outsider.Reach("udp", port, lab.Patience))
 	guard := labtest.Keep(t, func() (*loader.Guard, error) {
 		return lab.Get(node, func() (*loader.Guard, error) { return loader.New(bpffs) })
@@ -135,7 +137,27 @@ func killAtEachStep(t *testing.T, before, after string) {
 			}
 			return net.Member.Reach("udp", port, lab.Patience)
 		})
+		if sameLayers {
+			expectOnePolicy(t, net)
+		}
 		// The next start may want either policy.
 		settle([]string{after, before}[step%2])
 	}
+}
+
+// expectOnePolicy checks that, of the two ports on which the policies differ, exactly one is open.
+func expectOnePolicy(t *testing.T, net *lab.Topology) {
+	t.Helper()
+	isOpen := func(port uint16) bool {
+		return net.Outsider.Reach("udp", netip.AddrPortFrom(net.Node.V4, port), 50*time.Millisecond) == nil
+	}
+	labtest.Eventually(t, func() error {
+		switch oldOpen, newOpen := isOpen(oldPort), isOpen(newPort); {
+		case oldOpen && newOpen:
+			t.Fatal("neither policy is enforced")
+		case !oldOpen && !newOpen:
+			return errors.New("the two policies are enforced together")
+		}
+		return nil
+	})
 }

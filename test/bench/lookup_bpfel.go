@@ -23,6 +23,7 @@ const (
 	lookupMapInterfaces      = "interfaces"
 	lookupMapMemberships     = "memberships"
 	lookupMapOwnAddresses    = "own_addresses"
+	lookupMapPredecessor     = "predecessor"
 	lookupMapRuleNumbers     = "rule_numbers"
 	lookupMapRules           = "rules"
 	lookupMapSpans4          = "spans4"
@@ -96,6 +97,7 @@ type lookupMapSpecs struct {
 	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
 	Memberships     *ebpf.MapSpec `ebpf:"memberships"`
 	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
+	Predecessor     *ebpf.MapSpec `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
 	Spans4          *ebpf.MapSpec `ebpf:"spans4"`
@@ -141,6 +143,7 @@ type lookupMaps struct {
 	Interfaces      *ebpf.Map `ebpf:"interfaces"`
 	Memberships     *ebpf.Map `ebpf:"memberships"`
 	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
+	Predecessor     *ebpf.Map `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
 	Spans4          *ebpf.Map `ebpf:"spans4"`
@@ -157,6 +160,7 @@ func (m *lookupMaps) Close() error {
 		m.Interfaces,
 		m.Memberships,
 		m.OwnAddresses,
+		m.Predecessor,
 		m.RuleNumbers,
 		m.Rules,
 		m.Spans4,

@@ -62,7 +62,7 @@ func probeSyscall() error {
 		return unavailable("the kernel refuses the bpf system call; run as root or with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, " +
 			"outside any seccomp or security policy that forbids it, or set fastPath to none")
 	case errors.Is(err, unix.ENOSYS), errors.Is(err, ebpf.ErrNotSupported):
-		return unavailable("this kernel has no eBPF; use one that has, or set fastPath to none")
+		return unavailable("this kernel has no eBPF, or a security module or seccomp refuses it; allow it, or set fastPath to none")
 	}
 	return fmt.Errorf("try the bpf system call: %w", err)
 }

@@ -73,7 +73,7 @@ func (c *Change) run(h *host.Snapshot, hasFallback bool) error {
 			return err
 		}
 		c.path.tidied = false
-		target, err := c.path.build(c.plan.rules, hasFallback)
+		target, err := c.path.build(c.plan.rules, hasFallback, c.predecessors(hasFallback))
 		if err != nil {
 			return err
 		}

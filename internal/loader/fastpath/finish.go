@@ -17,6 +17,11 @@ func (c *Change) Commit() error {
 	if err := c.beforeStep("publish the pins"); err != nil {
 		return err
 	}
+	if c.target != c.plan.current {
+		if err := c.target.stopDeferring(); err != nil {
+			return err
+		}
+	}
 	if err := c.target.publish(p.pin(currentDir)); err != nil {
 		return fmt.Errorf("publish the pins: %w", err)
 	}

@@ -95,7 +95,7 @@ func (g *generation) refusal(hook policy.FastPath, ifindex int) string {
 }
 
 // build loads a Ruleset into the next generation, attached to nothing.
-func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) {
+func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[policy.FastPath]*ebpf.Program) (*generation, error) {
 	g := &generation{dir: p.pin(nextDir), label: label{
 		Layout: layoutVersion, Object: objectDigest(), Ruleset: rs.Digest(), HasFallback: hasFallback,
 		Programs: map[policy.FastPath]ebpf.ProgramID{},
@@ -129,7 +129,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 	if t.fillSources(rs.Sources, &settings); t.err != nil {
 		return nil, t.err
 	}
-	if err := g.loadPrograms(t, settings, rs.FastPath); err != nil {
+	if err := g.loadPrograms(t, settings, rs.FastPath, predecessors); err != nil {
 		return nil, err
 	}
 	text, err := json.Marshal(g.label)
@@ -140,9 +140,12 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 }
 
 // loadPrograms always loads the tc program: it serves the interfaces that refuse XDP.
-func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy.FastPath) error {
+func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy.FastPath, predecessors map[policy.FastPath]*ebpf.Program) error {
 	load := func(hook policy.FastPath) error {
-		settings.HasConntrack = g.NoConntrack == ""
+		settings.HasConntrack, settings.HasPredecessor = g.NoConntrack == "", predecessors[hook] != nil
+		if err := g.deferTo(t, hook, predecessors[hook]); err != nil {
+			return err
+		}
 		program, err := loadProgram(t, programNames[hook], settings)
 		if err != nil {
 			return err

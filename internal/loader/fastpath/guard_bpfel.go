@@ -112,7 +112,7 @@ type bpfSettings struct {
 	UsesVia            bool
 	HasConntrack       bool
 	HasFallback        bool
-	_                  [1]byte
+	HasPredecessor     bool
 }
 
 type bpfSighting struct {
@@ -166,6 +166,7 @@ const (
 	bpfMapLastEvent       = "last_event"
 	bpfMapMemberships     = "memberships"
 	bpfMapOwnAddresses    = "own_addresses"
+	bpfMapPredecessor     = "predecessor"
 	bpfMapRuleNumbers     = "rule_numbers"
 	bpfMapRules           = "rules"
 	bpfMapSightings       = "sightings"
@@ -237,6 +238,7 @@ type bpfMapSpecs struct {
 	LastEvent       *ebpf.MapSpec `ebpf:"last_event"`
 	Memberships     *ebpf.MapSpec `ebpf:"memberships"`
 	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
+	Predecessor     *ebpf.MapSpec `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
 	Sightings       *ebpf.MapSpec `ebpf:"sightings"`
@@ -282,6 +284,7 @@ type bpfMaps struct {
 	LastEvent       *ebpf.Map `ebpf:"last_event"`
 	Memberships     *ebpf.Map `ebpf:"memberships"`
 	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
+	Predecessor     *ebpf.Map `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
 	Sightings       *ebpf.Map `ebpf:"sightings"`
@@ -302,6 +305,7 @@ func (m *bpfMaps) Close() error {
 		m.LastEvent,
 		m.Memberships,
 		m.OwnAddresses,
+		m.Predecessor,
 		m.RuleNumbers,
 		m.Rules,
 		m.Sightings,
