@@ -8,6 +8,12 @@
 #define MAX_SEARCH_STEPS 23 // more than the largest policy needs with no help from the index
 #define NO_MEMBERSHIP 0
 
+enum family {
+	IPV4,
+	IPV6,
+	FAMILIES,
+};
+
 static __always_inline __u32 slot_in(const struct index_node *node, __u64 high, __u64 low)
 {
 	if (high < node->base_high || (high == node->base_high && low < node->base_low))
@@ -23,10 +29,25 @@ static __always_inline __u32 slot_in(const struct index_node *node, __u64 high, 
 	return node->first_slot + (slot < node->last_slot ? slot : node->last_slot);
 }
 
-// Returns no spans if a map is not as the loader leaves it.
-static __always_inline struct index_slot candidate_spans(__u32 root, __u64 high, __u64 low)
+// A large zone's spans outgrow the processor's cache. Its sieve does not, and stops most outsiders.
+static __always_inline bool passes_sieve(enum family family, __u64 high, __u64 low)
 {
-	__u32 next = root;
+	if (settings.skips_sieve[family])
+		return true;
+	const struct index_node *sieve = element_at(&index_nodes, FAMILIES + family);
+	if (!sieve)
+		return false;
+	__u32 bit = slot_in(sieve, high, low);
+	const __u64 *word = element_at(&sieve_bits, bit / 64);
+	return word && (*word >> bit % 64 & 1);
+}
+
+// Returns no spans for an address that is certainly no member.
+static __always_inline struct index_slot candidate_spans(enum family family, __u64 high, __u64 low)
+{
+	if (!passes_sieve(family, high, low))
+		return (struct index_slot){};
+	__u32 next = family;
 #pragma unroll
 	for (int depth = 0; depth < MAX_INDEX_DEPTH; depth++) {
 		if (settings.unused_index_levels >= MAX_INDEX_DEPTH - depth)
@@ -46,8 +67,10 @@ static __always_inline struct index_slot candidate_spans(__u32 root, __u64 high,
 
 __noinline __u32 membership4(__u32 address)
 {
-	struct index_slot candidates = candidate_spans(0, 0, address);
+	struct index_slot candidates = candidate_spans(IPV4, 0, address);
 	__u32 first = candidates.first, count = candidates.count;
+	if (!count)
+		return NO_MEMBERSHIP;
 #pragma unroll
 	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
 		__u32 half = count / 2;
@@ -62,13 +85,15 @@ __noinline __u32 membership4(__u32 address)
 		count -= half;
 	}
 	const struct span4 *span = element_at(&spans4, first);
-	return span && count ? span->membership : NO_MEMBERSHIP;
+	return span ? span->membership : NO_MEMBERSHIP;
 }
 
 __noinline __u32 membership6(__u64 high, __u64 low)
 {
-	struct index_slot candidates = candidate_spans(1, high, low);
+	struct index_slot candidates = candidate_spans(IPV6, high, low);
 	__u32 first = candidates.first, count = candidates.count;
+	if (!count)
+		return NO_MEMBERSHIP;
 #pragma unroll
 	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
 		__u32 half = count / 2;
@@ -83,7 +108,7 @@ __noinline __u32 membership6(__u64 high, __u64 low)
 		count -= half;
 	}
 	const struct span6 *span = element_at(&spans6, first);
-	return span && count ? span->membership : NO_MEMBERSHIP;
+	return span ? span->membership : NO_MEMBERSHIP;
 }
 
 static __always_inline __u64 host_order64(const __be32 words[2])

@@ -13,6 +13,7 @@ struct settings {
 	// What this policy does not need of the source lookup. The less code, the sooner it loads.
 	__u32 unused_index_levels;
 	__u32 unused_search_steps;
+	bool skips_sieve[2]; // by family: a small table is as quick as its sieve
 	bool uses_via;
 	bool has_conntrack;
 	bool has_fallback;
@@ -75,8 +76,10 @@ POLICY_ARRAY(rules, struct rule);
 POLICY_ARRAY(memberships, struct source_mask);
 POLICY_ARRAY(spans4, struct span4);
 POLICY_ARRAY(spans6, struct span6);
-POLICY_ARRAY(index_nodes, struct index_node); // the IPv4 root, the IPv6 root, then the rest
+POLICY_ARRAY(index_nodes, struct index_node); // both roots, both sieves, then the rest
 POLICY_ARRAY(index_slots, struct index_slot);
+// One bit for each slot of a sieve: whether any member lies in it.
+POLICY_ARRAY(sieve_bits, __u64);
 
 // A prefix of the address is local; a match down to the port is a service that IPVS forwards.
 struct destination {

@@ -98,6 +98,11 @@ func loadLookups(z *zone, built map[string]*ebpf.Map) (*ebpf.Collection, error) 
 			declared.MaxEntries, declared.Flags, shared[name] = m.MaxEntries(), m.Flags(), m
 		}
 	}
+	// The fast path's constants are its settings and nothing else.
+	settings, err := built[".rodata"].LookupBytes(uint32(0))
+	if err = errors.Join(err, spec.Variables[lookupVarSettings].Set(settings)); err != nil {
+		return nil, err
+	}
 	bits := byFamily[uint32](z.family, 32, 128)
 	spec.Maps[lookupMapTrie].KeySize = 4 + bits/8
 	if err := spec.Variables[lookupVarIpVersion].Set(byFamily[uint8](z.family, 4, 6)); err != nil {

@@ -26,6 +26,7 @@ const (
 	lookupMapPredecessor     = "predecessor"
 	lookupMapRuleNumbers     = "rule_numbers"
 	lookupMapRules           = "rules"
+	lookupMapSieveBits       = "sieve_bits"
 	lookupMapSpans4          = "spans4"
 	lookupMapSpans6          = "spans6"
 	lookupMapTrie            = "trie"
@@ -100,6 +101,7 @@ type lookupMapSpecs struct {
 	Predecessor     *ebpf.MapSpec `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
+	SieveBits       *ebpf.MapSpec `ebpf:"sieve_bits"`
 	Spans4          *ebpf.MapSpec `ebpf:"spans4"`
 	Spans6          *ebpf.MapSpec `ebpf:"spans6"`
 	Trie            *ebpf.MapSpec `ebpf:"trie"`
@@ -146,6 +148,7 @@ type lookupMaps struct {
 	Predecessor     *ebpf.Map `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
+	SieveBits       *ebpf.Map `ebpf:"sieve_bits"`
 	Spans4          *ebpf.Map `ebpf:"spans4"`
 	Spans6          *ebpf.Map `ebpf:"spans6"`
 	Trie            *ebpf.Map `ebpf:"trie"`
@@ -163,6 +166,7 @@ func (m *lookupMaps) Close() error {
 		m.Predecessor,
 		m.RuleNumbers,
 		m.Rules,
+		m.SieveBits,
 		m.Spans4,
 		m.Spans6,
 		m.Trie,

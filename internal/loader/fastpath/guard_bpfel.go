@@ -109,10 +109,12 @@ type bpfSettings struct {
 	JiffiesPerSecond   uint32
 	UnusedIndexLevels  uint32
 	UnusedSearchSteps  uint32
+	SkipsSieve         [2]bool
 	UsesVia            bool
 	HasConntrack       bool
 	HasFallback        bool
 	HasPredecessor     bool
+	_                  [2]byte
 }
 
 type bpfSighting struct {
@@ -169,6 +171,7 @@ const (
 	bpfMapPredecessor     = "predecessor"
 	bpfMapRuleNumbers     = "rule_numbers"
 	bpfMapRules           = "rules"
+	bpfMapSieveBits       = "sieve_bits"
 	bpfMapSightings       = "sightings"
 	bpfMapSpans4          = "spans4"
 	bpfMapSpans6          = "spans6"
@@ -241,6 +244,7 @@ type bpfMapSpecs struct {
 	Predecessor     *ebpf.MapSpec `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
+	SieveBits       *ebpf.MapSpec `ebpf:"sieve_bits"`
 	Sightings       *ebpf.MapSpec `ebpf:"sightings"`
 	Spans4          *ebpf.MapSpec `ebpf:"spans4"`
 	Spans6          *ebpf.MapSpec `ebpf:"spans6"`
@@ -287,6 +291,7 @@ type bpfMaps struct {
 	Predecessor     *ebpf.Map `ebpf:"predecessor"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
+	SieveBits       *ebpf.Map `ebpf:"sieve_bits"`
 	Sightings       *ebpf.Map `ebpf:"sightings"`
 	Spans4          *ebpf.Map `ebpf:"spans4"`
 	Spans6          *ebpf.Map `ebpf:"spans6"`
@@ -308,6 +313,7 @@ func (m *bpfMaps) Close() error {
 		m.Predecessor,
 		m.RuleNumbers,
 		m.Rules,
+		m.SieveBits,
 		m.Sightings,
 		m.Spans4,
 		m.Spans6,

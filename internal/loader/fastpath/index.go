@@ -14,31 +14,63 @@ const (
 	maxSlotBits = 18
 	// maxSearched is the most spans left to the binary search while the index can go deeper.
 	maxSearched = 32
+	// A sieve has at least sieveSlotsPerSpan slots for each span, up to 2 MiB of them.
+	sieveSlotsPerSpan = 8
+	maxSieveBits      = 24
+	// sievedSpans is the size from which the program asks the sieve.
+	sievedSpans = 1 << 14
 	// outlierShare is the share of spans, at each end, that a node leaves to its end slots.
 	outlierShare = 32
+	maxOutliers  = 128
 )
 
 // index narrows an address down to a few spans. Each node divides only the range in which its
 // spans lie, so a cluster packed into one /16 or /64 is found as fast as a scattered one.
 // bpf/sources.h searches it.
 type index struct {
-	nodes []bpfIndexNode
-	slots []bpfIndexSlot
+	nodes     []bpfIndexNode
+	slots     []bpfIndexSlot
+	sieveBits []uint64
 	// depth and mostSearched are the most levels, and the most spans in a slot, that a lookup meets.
 	depth        int
 	mostSearched uint32
 }
 
 func indexOf(ipv4, ipv6 partition) *index {
-	ix := &index{nodes: make([]bpfIndexNode, 2)}
-	ix.fill(0, ipv4.starts, 0, len(ipv4.starts), 1)
-	ix.fill(1, ipv6.starts, 0, len(ipv6.starts), 1)
+	partitions := [...]partition{ipv4, ipv6}
+	ix := &index{nodes: make([]bpfIndexNode, 2*len(partitions))}
+	for family, p := range partitions {
+		ix.fill(family, p.starts, 0, len(p.starts), 1)
+		ix.nodes[len(partitions)+family] = ix.addSieve(p)
+	}
 	return ix
+}
+
+// addSieve marks the slots of a fine node in which a member lies.
+func (ix *index) addSieve(p partition) bpfIndexNode {
+	sieve := nodeFor(p.starts[1:], min(bits.Len(uint(len(p.starts)*sieveSlotsPerSpan)), maxSieveBits))
+	sieve.FirstSlot = uint32(64 * len(ix.sieveBits))
+	words := make([]uint64, sieve.LastSlot/64+1)
+	for i, membership := range p.membership {
+		if membership == 0 {
+			continue
+		}
+		last := sieve.LastSlot
+		if i+1 < len(p.starts) {
+			last = sieve.slotOf(p.starts[i+1].Prev())
+		}
+		for slot := sieve.slotOf(p.starts[i]); slot <= last; slot++ {
+			words[slot/64] |= 1 << (slot % 64)
+		}
+	}
+	ix.sieveBits = append(ix.sieveBits, words...)
+	return sieve
 }
 
 // fill makes a node for the addresses in the spans from first up to, but not including, end.
 func (ix *index) fill(node int, starts []addrset.Addr, first, end, depth int) {
-	n := nodeFor(starts[first+1 : end])
+	// About two spans start in each slot.
+	n := nodeFor(starts[first+1:end], min(bits.Len(uint(end-first)/2), maxSlotBits))
 	n.FirstSlot = uint32(len(ix.slots))
 	ix.nodes[node], ix.depth = n, max(ix.depth, depth)
 	ix.slots = append(ix.slots, make([]bpfIndexSlot, n.LastSlot+1)...)
@@ -60,16 +92,15 @@ func (ix *index) fill(node int, starts []addrset.Addr, first, end, depth int) {
 	}
 }
 
-// nodeFor aims at about two starts to a slot. It ignores outliers, or one far address would
-// squeeze all the others into a single slot.
-func nodeFor(starts []addrset.Addr) bpfIndexNode {
+// nodeFor spreads the starts over at most 2^slotBits slots. It ignores outliers, or one far address
+// would squeeze all the others into a single slot.
+func nodeFor(starts []addrset.Addr, slotBits int) bpfIndexNode {
 	if len(starts) == 0 {
 		return bpfIndexNode{}
 	}
-	outliers := len(starts) / outlierShare
+	outliers := min(len(starts)/outlierShare, maxOutliers)
 	base, top := starts[outliers], starts[len(starts)-1-outliers]
 	width := top.Minus(base)
-	slotBits := min(bits.Len(uint(len(starts)/2)), maxSlotBits)
 
 	node := bpfIndexNode{BaseHigh: base.Hi, BaseLow: base.Lo}
 	if width.Hi != 0 {

@@ -32,6 +32,7 @@ func zoneShapes() map[string][]addrset.Set {
 		"everything": {setOf("0.0.0.0/0", "::/0")},
 		"extremes":   {setOf("0.0.0.0/32", "255.255.255.255/32", "::/128", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128", "0:0:0:1::/128")},
 		"scattered":  {scatter(rng, "0.0.0.0/0", 3000, 12), scatter(rng, "::/0", 3000, 100)},
+		"sieved":     {scatter(rng, "64.0.0.0/2", sievedSpans, 6), scatter(rng, "2000::/12", sievedSpans, 96), setOf("100.0.0.0/8", "ff00::/8")},
 		"packed with outliers": {
 			scatter(rng, "10.1.0.0/16", 5000, 0), scatter(rng, "fd00::/112", 5000, 0),
 			setOf("1.0.0.0/8", "192.168.0.0/16", "2001:db8::/32", "fe80::/10"),

@@ -71,6 +71,8 @@ func (t *tables) fillSources(sources []policy.Source, settings *bpfSettings) {
 	})
 	ix := indexOf(ipv4, ipv6)
 	settings.UnusedIndexLevels, settings.UnusedSearchSteps = uint32(maxIndexDepth-ix.depth), uint32(maxSearchSteps-bits.Len32(ix.mostSearched-1))
+	settings.SkipsSieve = [...]bool{len(ipv4.starts) < sievedSpans, len(ipv6.starts) < sievedSpans}
+	copyArray(t, bpfMapSieveBits, ix.sieveBits)
 	copyArray(t, bpfMapIndexNodes, ix.nodes)
 	copyArray(t, bpfMapIndexSlots, ix.slots)
 	copyArray(t, bpfMapMemberships, numbering.masks)
