@@ -34,7 +34,7 @@ manifest: $(HELM) ## Generate deploy/kubernetes/portguard.yaml from the chart
 
 test-chart: $(HELM) ## Check the chart, the plain manifest and the image builder
 	HELM='$(HELM)' $(GO) test -tags chart -count=1 ./test/chart
-	$(GO) test -C tools/image .
+	$(GO) test -C tools/image -count=1 .
 
 # This is a very large program that has little to do, so it is compiled in haste.
 $(CLUSTER_BUILT)/metrics-server: tools/metrics-server/go.mod

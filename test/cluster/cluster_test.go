@@ -57,7 +57,9 @@ func startCluster(t *testing.T) *cluster {
 	t.Cleanup(c.api.Stop)
 	c.env = []string{"KUBECONFIG=" + c.kubeconfig(t, "tester", "system:masters"), "HOME=" + t.TempDir()}
 
-	c.node = machine.BootServer(t, machine.Config{Kernel: machine.Linux612, MemoryMiB: 2048, Files: c.nodeFiles(t)}, c.control)
+	// Retpolines are slow to emulate.
+	guest := machine.Config{Kernel: machine.Linux612, MemoryMiB: 2048, CommandLine: "mitigations=off", Files: c.nodeFiles(t)}
+	c.node = machine.BootServer(t, guest, c.control)
 	labtest.Check(t, c.control.Route(machine.PeerLink, machine.Guest4.String(), controlplane.ServiceCIDR))
 	c.node.Run(t, `modprobe -a overlay br_netfilter
 		sysctl -q net.ipv4.ip_forward=1
