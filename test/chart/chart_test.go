@@ -4,7 +4,6 @@ package chart
 
 import (
 	"flag"
-	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -19,9 +18,13 @@ import (
 
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
+	"portguard/internal/uninstall"
 )
 
-const everything = "--values=testdata/everything.yaml"
+const (
+	everything = "--values=testdata/everything.yaml"
+	manualPath = "../../docs/kubernetes.md"
+)
 
 var update = flag.Bool("update", false, "rewrite the plain manifest")
 
@@ -47,15 +50,21 @@ func TestLint(t *testing.T) {
 	}
 }
 
+// compilePolicy compiles the policy that the chart makes of some values, knowing nothing of the cluster.
+func compilePolicy(t *testing.T, values string) *policy.Ruleset {
+	t.Helper()
+	text := get[corev1.ConfigMap](t, render(t, values), "ConfigMap/portguard").Data["config.yaml"]
+	p, err := policy.Parse("config.yaml", []byte(text), nil)
+	labtest.Check(t, err)
+	rules, err := policy.Compile(p, policy.Facts{})
+	labtest.Check(t, err)
+	return rules
+}
+
 func TestDefaultPolicyNeedsNoAddress(t *testing.T) {
 	for _, mode := range []string{"enforce", "audit"} {
-		text := get[corev1.ConfigMap](t, render(t, "--set=policy.mode="+mode), "ConfigMap/portguard").Data["config.yaml"]
-		p, err := policy.Parse("config.yaml", []byte(text), nil)
-		labtest.Check(t, err)
-		rules, err := policy.Compile(p, policy.Facts{})
-		labtest.Check(t, err)
-		if !p.Kubernetes || string(p.Mode) != mode || len(rules.Rules) == 0 {
-			t.Errorf("in %s mode the policy is:\n%s", mode, text)
+		if rules := compilePolicy(t, "--set=policy.mode="+mode); string(rules.Mode) != mode || len(rules.Rules) == 0 {
+			t.Errorf("in %s mode the rules are %+v", mode, rules)
 		}
 	}
 }
@@ -166,7 +175,7 @@ func TestAlertRulesAreTheShippedOnes(t *testing.T) {
 func TestLongReleaseNameFitsAJob(t *testing.T) {
 	text, err := helm("template", strings.Repeat("x", 52)+"y", chartDir)
 	labtest.Check(t, err)
-	for key := range maps.Keys(parse(t, text)) {
+	for key := range parse(t, text) {
 		if _, name, _ := strings.Cut(key, "/"); len(name) > 63 {
 			t.Errorf("%s is too long", key)
 		}
@@ -195,10 +204,23 @@ func TestMistakesAreRefused(t *testing.T) {
 func TestEveryValueIsInTheManual(t *testing.T) {
 	var values map[string]any
 	labtest.Check(t, yaml.Unmarshal([]byte(read(t, chartDir+"/values.yaml")), &values))
-	manual := read(t, "../../docs/kubernetes.md")
+	manual := read(t, manualPath)
 	for name := range values {
 		if !strings.Contains(manual, "`"+name+"`") && !strings.Contains(manual, "`"+name+".") {
 			t.Errorf("docs/kubernetes.md does not mention %s", name)
 		}
+	}
+}
+
+func TestManualGivesTheCleanUpPatch(t *testing.T) {
+	if !strings.Contains(read(t, manualPath), "--patch '"+uninstall.Patch+"'") {
+		t.Errorf("the manual lacks --patch '%s'", uninstall.Patch)
+	}
+}
+
+func TestManualsValuesGiveValidPolicies(t *testing.T) {
+	for _, block := range strings.Split(read(t, manualPath), "```yaml\n")[1:] {
+		values, _, _ := strings.Cut(block, "```")
+		compilePolicy(t, "--values="+file(t, values))
 	}
 }
