@@ -95,7 +95,7 @@ func testInGuest(t *testing.T, k machine.Kernel, repository, dir string) int64 {
 		machine.Tool(t, "", "cp", "-r", testdata, filepath.Join(files, workDir))
 	}
 
-	guest := machine.BootShell(t, machine.Config{Kernel: k, MemoryMiB: 2048, Files: files})
+	guest := machine.BootShell(t, machine.Config{Kernel: k, MemoryMiB: 2048, CPUs: 1, Files: files})
 	output := &testOutput{kernel: k.Name}
 	script := fmt.Sprintf("uname -srm; cd %s; PORTGUARD_TEST_VM=1 CI=true ./test -test.v -test.timeout=%s -test.run=%s",
 		workDir, *timeout, machine.Quote(*tests))

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -18,6 +19,8 @@ type Config struct {
 	Kernel Kernel
 	// MemoryMiB is 1024 unless set.
 	MemoryMiB int
+	// CPUs is 2 unless set. One costs far less to emulate, above all on a busy host.
+	CPUs int
 	// CommandLine is added to the kernel's.
 	CommandLine string
 	// Args is added to qemu's.
@@ -43,6 +46,9 @@ type process struct {
 // kernelTrouble matches what a kernel logs when it has crashed, or killed a process for memory.
 var kernelTrouble = regexp.MustCompile(`Kernel panic|Oops|BUG: (unable|kernel)|Out of memory`)
 
+// noHardening spares the emulator work. `mitigations=off` would also make the BPF verifier more lenient.
+const noHardening = "nopti nospectre_v2 retbleed=off spec_rstack_overflow=off init_on_alloc=0"
+
 // start runs qemu until the test ends, and shows the end of the console if the test has failed.
 //
 // It always emulates: where /dev/kvm is nested, it may open and then hang the guest.
@@ -57,11 +63,11 @@ func start(t testing.TB, c Config) *process {
 		c.MemoryMiB = 1024
 	}
 	cmd := exec.Command(program, append([]string{
-		"-machine", board, "-cpu", cpu, "-accel", "tcg,thread=multi", "-smp", "2", "-m", strconv.Itoa(c.MemoryMiB),
+		"-machine", board, "-cpu", cpu, "-accel", "tcg,thread=multi", "-smp", strconv.Itoa(cmp.Or(c.CPUs, 2)), "-m", strconv.Itoa(c.MemoryMiB),
 		"-nodefaults", "-display", "none", "-serial", "file:" + p.consolePath, "-device", "virtio-rng-pci",
 		"-kernel", filepath.Join(c.Kernel.Fetch(t), "vmlinuz"), "-initrd", initramfs(t, c.Kernel, c.Files),
 		// The timer check fails now and then on a busy host.
-		"-append", fmt.Sprintf("console=%s loglevel=4 panic=-1 no_timer_check cryptomgr.notests net.ifnames=0 %s", console, c.CommandLine),
+		"-append", fmt.Sprintf("console=%s loglevel=4 panic=-1 no_timer_check cryptomgr.notests net.ifnames=0 %s %s", console, noHardening, c.CommandLine),
 	}, c.Args...)...)
 	var messages strings.Builder
 	cmd.Stderr, cmd.ExtraFiles = &messages, c.descriptors
