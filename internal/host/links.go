@@ -67,10 +67,6 @@ func parseLink(message []byte) Interface {
 			link.Parent = int(number(value))
 		case unix.IFLA_LINK_NETNSID:
 			parentElsewhere = true
-		case unix.IFLA_XDP:
-			// IFLA_XDP_PROG_ID is missing when an offloaded program sits beside another.
-			link.XDPProgram = cmp.Or(number(attribute(value, unix.IFLA_XDP_DRV_PROG_ID)),
-				number(attribute(value, unix.IFLA_XDP_SKB_PROG_ID)), number(attribute(value, unix.IFLA_XDP_HW_PROG_ID)))
 		}
 	}
 	if parentElsewhere || !slices.Contains(stackedKinds, link.Kind) {

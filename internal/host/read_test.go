@@ -10,8 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/asm"
 	"github.com/google/go-cmp/cmp"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -129,29 +127,6 @@ func TestOnlyHashedNamesArePerPod(t *testing.T) {
 		if link.PerPod != slices.Contains(perPod, link.Name) {
 			t.Errorf("%s: PerPod is %t", link.Name, link.PerPod)
 		}
-	}
-}
-
-func TestReadSeesTheXDPProgram(t *testing.T) {
-	ns, _ := withNIC(t)
-	const pass = 2
-	program := labtest.Keep(t, func() (*ebpf.Program, error) {
-		return ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.XDP, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, pass), asm.Return()}})
-	})
-	info, err := program.Info()
-	labtest.Check(t, err)
-	id, _ := info.ID()
-	link, err := ns.Link("eth0")
-	labtest.Check(t, err)
-	for _, mode := range []int{unix.XDP_FLAGS_DRV_MODE, unix.XDP_FLAGS_SKB_MODE} {
-		attach := func(fd int) error {
-			return ns.Do(func() error { return netlink.LinkSetXdpFdWithFlags(link, fd, mode) })
-		}
-		labtest.Check(t, attach(program.FD()))
-		if got := in(t, ns, host.Read).Named("eth0").XDPProgram; got != uint32(id) {
-			t.Errorf("mode %d: got program %d, want %d", mode, got, id)
-		}
-		labtest.Check(t, attach(-1))
 	}
 }
 

@@ -35,8 +35,6 @@ type Interface struct {
 	Master int
 	// Parent is the index of the device in this namespace on which a VLAN, macvlan or ipvlan sits, or zero.
 	Parent int
-	// XDPProgram is the ID of the attached XDP program, or zero.
-	XDPProgram uint32
 	// Addresses holds each address with its prefix length.
 	Addresses []netip.Prefix
 }
