@@ -104,7 +104,7 @@ text stays beside it as FILE` + change.BackupSuffix + `.`,
 			if err != nil {
 				return err
 			}
-			a.stdout.linef("Confirmed: the policy stays, also after a reboot.")
+			a.stdout.linef("Confirmed: the policy stays, and is saved for boot.")
 			if outcome.Target != "" {
 				a.stdout.linef("It is now in %s, and any text that it replaced is in %[1]s%s.", printable(outcome.Target), change.BackupSuffix)
 			}

@@ -155,8 +155,16 @@ func (d *daemon) await(ctx context.Context, rest time.Duration, hostChanged, tab
 			d.cluster.readFacts()
 		case <-d.cluster.syncing:
 			d.cluster.markSynced()
-		case <-onHost:
-		case <-onTable:
+		case _, open := <-onHost:
+			if !open { // The watch has failed, and the timer takes over.
+				onHost = nil
+				continue
+			}
+		case _, open := <-onTable:
+			if !open {
+				onTable = nil
+				continue
+			}
 		case <-due:
 		case <-ctx.Done():
 		}

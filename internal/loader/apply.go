@@ -112,7 +112,8 @@ func (a *application) switchFastPath() (err error) {
 		return nil
 	}
 	a.change, err = a.fast.Switch(a.want, a.hasTable, a.step)
-	if errors.Is(err, layer.ErrUnavailable) {
+	// With no old policy to go back to, as at boot, the table alone is better than nothing.
+	if errors.Is(err, layer.ErrUnavailable) || err != nil && a.madeTable && !a.before.present() {
 		a.noFast = err
 		return nil
 	}

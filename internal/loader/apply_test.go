@@ -1,6 +1,7 @@
 package loader_test
 
 import (
+	"syscall"
 	"testing"
 
 	"portguard/internal/host"
@@ -10,11 +11,42 @@ import (
 	"portguard/internal/policy"
 )
 
-func TestFollowingIPVSIsNoReloadAndNoRepair(t *testing.T) {
-	node, bpffs := labtest.Topology(t).Node, labtest.BPFFS(t)
-	guard := labtest.Keep(t, func() (*loader.Guard, error) {
-		return lab.Get(node.Namespace, func() (*loader.Guard, error) { return loader.New(bpffs) })
+func newGuard(t *testing.T, ns *lab.Namespace, bpffs string) *loader.Guard {
+	return labtest.Keep(t, func() (*loader.Guard, error) {
+		return lab.Get(ns, func() (*loader.Guard, error) { return loader.New(bpffs) })
 	})
+}
+
+func TestAFirstLoadKeepsTheTableIfTheFastPathFails(t *testing.T) {
+	ns := labtest.Namespace(t)
+	guard := newGuard(t, ns, labtest.BPFFS(t))
+	guard.BeforeStep = func(step string) error {
+		if step == "load the program" {
+			return syscall.ENOMEM
+		}
+		return nil
+	}
+	status, err := lab.Get(ns, func() (loader.Status, error) { return applyAndRead(guard, policyText("fastPath: tc", oldPort)) })
+	if err != nil || status.Fallback != policy.Nftables || status.Enforcing {
+		t.Errorf("want the table alone, and not ready; got %+v, %v", status, err)
+	}
+}
+
+func TestAMisspeltInterfaceIsNotReadyWithoutAFallback(t *testing.T) {
+	ns := labtest.Topology(t).Node.Namespace
+	guard := newGuard(t, ns, labtest.BPFFS(t))
+	for name, want := range map[string]bool{"eth0": true, "eht0": false} {
+		text := policyText("fallback: none, interfaces: ["+name+"]", oldPort)
+		status, err := lab.Get(ns, func() (loader.Status, error) { return applyAndRead(guard, text) })
+		if err != nil || status.Enforcing != want {
+			t.Errorf("%s: want enforcing = %v; got %+v, %v", name, want, status, err)
+		}
+	}
+}
+
+func TestFollowingIPVSIsNoReloadAndNoRepair(t *testing.T) {
+	node := labtest.Topology(t).Node
+	guard := newGuard(t, node.Namespace, labtest.BPFFS(t))
 	rs, err := compile(policyText("fastPath: tc", 1000))
 	labtest.Check(t, err)
 	before, err := lab.Get(node.Namespace, host.Read)

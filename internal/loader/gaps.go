@@ -35,7 +35,7 @@ func (r *readings) gaps(rs *policy.Ruleset, h *host.Snapshot, conntrack *Conntra
 	add(!table && len(rs.Interfaces) == 0 && slices.ContainsFunc(h.Interfaces, func(i host.Interface) bool { return i.PerPod }),
 		"local-pods", "with no fallback, packets from this node's own pods are judged only if they cross a bridge")
 	add(!table, "host-changes", "with no fallback, a new address or interface is open until the daemon or `apply` sees it")
-	add(table && len(r.fast.Lag) > 0, "host-changes", "only nftables covers what has changed: %s", strings.Join(r.fast.Lag, "; "))
+	add(table && len(r.fast.Lag) > 0, "host-changes", "only nftables covers this: %s", strings.Join(r.fast.Lag, "; "))
 	add(r.fast.Clsact, "clsact", "this kernel has no TCX, and a CNI may delete the tc filter until the daemon puts it back")
 	add(len(behind) > 0, "behind-filter", "another kind of tc filter holds priority 1 on %q, and runs before the fast path", behind)
 

@@ -97,9 +97,7 @@ func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
 	node, port := net.Node.Namespace, netip.AddrPortFrom(net.Node.V4, keptPort)
 	labtest.Echo(t, node, "udp", keptPort, oldPort, newPort)
 	labtest.Check(t, net.Outsider.Reach("udp", port, lab.Patience))
-	guard := labtest.Keep(t, func() (*loader.Guard, error) {
-		return lab.Get(node, func() (*loader.Guard, error) { return loader.New(bpffs) })
-	})
+	guard := newGuard(t, node, bpffs)
 	settle := func(text string) {
 		status, err := lab.Get(node, func() (loader.Status, error) { return applyAndRead(guard, text) })
 		leftovers, _ := filepath.Glob(filepath.Join(bpffs, "portguard", "*", "next"))

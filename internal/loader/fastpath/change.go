@@ -20,7 +20,7 @@ import (
 type Change struct {
 	// Reloaded is set if the kernel held another Ruleset, or none.
 	Reloaded bool
-	// Warnings names the interfaces that got tc in place of xdp, and says why.
+	// Warnings names the interfaces that got tc in place of xdp, and says if there are none to guard.
 	Warnings []string
 	// Unguarded names each interface that refused every hook, and says why.
 	Unguarded []string
@@ -81,6 +81,9 @@ func (c *Change) run(h *host.Snapshot, hasFallback bool) error {
 	}
 	if err := c.follow(h); err != nil {
 		return err
+	}
+	if unmatched := c.plan.unmatched(); unmatched != "" {
+		c.Warnings = append(c.Warnings, unmatched)
 	}
 	for _, iface := range c.plan.interfaces {
 		if err := c.cover(iface); err != nil && !isGone(err) {

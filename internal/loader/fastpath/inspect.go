@@ -121,8 +121,11 @@ func (r *Reading) addInterface(pl *plan, iface *host.Interface) {
 
 // lag compares the current generation's picture of the host with the host.
 func (p *Path) lag(pl *plan, h *host.Snapshot) (lag []string) {
+	if unmatched := pl.unmatched(); unmatched != "" {
+		lag = append(lag, unmatched)
+	}
 	if !pl.current.isOwn() {
-		return nil // Another version's maps cannot be read.
+		return lag // Another version's maps cannot be read.
 	}
 	for _, iface := range pl.interfaces {
 		held, covered := pl.covered[uint32(iface.Index)]

@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"fmt"
 	"path"
 	"slices"
 
@@ -47,6 +48,15 @@ func isNamed(patterns []string, iface *host.Interface) bool {
 		matched, _ := path.Match(pattern, iface.Name) // The policy reader has checked the pattern.
 		return matched
 	})
+}
+
+// unmatched describes an `interfaces` list that names nothing, or returns "".
+// That is no error, because at boot the guard comes before the network cards.
+func (s *selection) unmatched() string {
+	if len(s.interfaces) > 0 || len(s.rules.Interfaces) == 0 {
+		return ""
+	}
+	return fmt.Sprintf("no interface matches `interfaces` %q, so the fast path guards nothing", s.rules.Interfaces)
 }
 
 func (s *selection) has(ifindex int) bool {
