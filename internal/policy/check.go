@@ -28,7 +28,10 @@ func (f *findings) checkZonesResolve(p *Policy) {
 	reported := map[Position]bool{} // all the rules of a profile share one place
 	for _, ru := range p.rules {
 		for _, w := range ru.zones {
-			missing := zones.resolve(w.text).missing
+			// Any other zone is missing for its `fromNodes`, which has been reported.
+			missing := slices.DeleteFunc(slices.Clone(zones.resolve(w.text).missing), func(name string) bool {
+				return !slices.Contains(wellKnownZones, name)
+			})
 			if len(missing) == 0 || reported[w.at] {
 				continue
 			}

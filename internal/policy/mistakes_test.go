@@ -195,6 +195,9 @@ func TestZonesAreNeverGuessed(t *testing.T) {
 		"rules: {name: a, ports: 1, allow: pods}":          `2:35: the rule "a" needs the zone "pods"`,
 		"rules: {name: a, ports: 1, allow: control-plane}": "who the nodes are",
 	})
+	eachIsOneMistake(t, v1+"rules: {name: a, ports: 1, allow: storage}\n@", map[string]string{
+		"zones: {storage: {fromNodes: role=storage}}": "`fromNodes` needs the Kubernetes API",
+	})
 }
 
 func TestMistakesInHealthChecks(t *testing.T) {
