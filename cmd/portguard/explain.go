@@ -69,7 +69,7 @@ func parsePacket(from, port, link string) (policy.Packet, error) {
 
 // policyToExplain also moves a packet on this host from an enslaved port to the interface on which IP receives it.
 func (a *app) policyToExplain(ctx context.Context, packet *policy.Packet) (*policy.Ruleset, error) {
-	if a.config != "" || a.cluster != nil {
+	if a.namesFile() || a.cluster != nil {
 		loaded, err := a.filePolicy()
 		if err != nil {
 			return nil, err

@@ -3,7 +3,10 @@ package main
 // This file holds what scan, init, plan, suggest and probe share.
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"strings"
 
 	"portguard/internal/host"
@@ -14,7 +17,19 @@ import (
 var noPolicy = &policy.Ruleset{Mode: policy.Disabled}
 
 // namesPolicy reports whether the flags ask about a policy other than the one in the kernel.
-func (a *app) namesPolicy() bool { return a.config != "" || a.cluster != nil || a.overrides.Mode != "" }
+func (a *app) namesPolicy() bool { return a.namesFile() || a.cluster != nil || a.overrides.Mode != "" }
+
+// namesFile reports whether a command that can judge the kernel is to judge a file instead.
+// The variable also says where a file is yet to be written, so it counts only once that exists.
+func (a *app) namesFile() bool {
+	if a.config != "" && a.fromVariable["config"] {
+		if _, err := os.Stat(a.config); errors.Is(err, fs.ErrNotExist) {
+			a.warnf("PORTGUARD_CONFIG names %s, which does not exist", printable(a.config))
+			return false
+		}
+	}
+	return a.config != ""
+}
 
 func (a *app) warnEach(notes []string) {
 	for _, note := range notes {
