@@ -74,9 +74,17 @@ func hostWarnings(ruleset *policy.Ruleset) []policy.Problem {
 	if err != nil {
 		return nil
 	}
-	warnings := plan.ViaWarnings(ruleset, snapshot)
-	if err := snapshot.CheckVia(ruleset); err != nil {
+	warnings := interfaceWarnings(ruleset, snapshot)
+	if err := snapshot.Check(ruleset); err != nil {
 		warnings = append(warnings, policy.Problem{Message: "this host would refuse the policy: " + err.Error()})
+	}
+	return warnings
+}
+
+func interfaceWarnings(ruleset *policy.Ruleset, snapshot *host.Snapshot) []policy.Problem {
+	warnings := plan.ViaWarnings(ruleset, snapshot)
+	for _, message := range snapshot.Unmatched(ruleset) {
+		warnings = append(warnings, policy.Problem{Message: message})
 	}
 	return warnings
 }

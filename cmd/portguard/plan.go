@@ -83,7 +83,7 @@ func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, erro
 	if err != nil {
 		return nil, err
 	}
-	if err := snapshot.CheckVia(after.Ruleset); err != nil {
+	if err := snapshot.Check(after.Ruleset); err != nil {
 		return nil, err
 	}
 	cuts, unseen, err := plan.Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
@@ -93,7 +93,7 @@ func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, erro
 	result := &planResult{
 		Changes: plan.Changes(before, after.Ruleset), Settings: plan.Settings(before, after.Ruleset),
 		Cuts: cuts, Notes: orEmpty(append(notes, unseen...)),
-		Warnings: orEmpty(slices.Concat(after.Ruleset.Warnings, plan.ViaWarnings(after.Ruleset, snapshot))),
+		Warnings: orEmpty(slices.Concat(after.Ruleset.Warnings, interfaceWarnings(after.Ruleset, snapshot))),
 	}
 	a.warnEach(slices.Concat(textsOf(result.Warnings), result.Notes))
 	return result, nil

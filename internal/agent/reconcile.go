@@ -224,7 +224,7 @@ func (d *daemon) kernelKnowsBetter(c *candidate) bool {
 
 // load applies one version of a candidate and, if the kernel takes it, makes it the last good policy.
 func (d *daemon) load(c *candidate, loaded *Loaded) error {
-	result, err := d.guard.Apply(loaded.Ruleset, d.host)
+	result, err := enforceOn(d.guard, loaded, d.host)
 	if err != nil {
 		return err
 	}

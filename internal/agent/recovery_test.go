@@ -176,6 +176,11 @@ func TestAnUnknownClusterOnlyAudits(t *testing.T) {
 	}
 }
 
+func TestTheDaemonWarnsOfInterfacesThatMatchNothing(t *testing.T) {
+	n := newNode(t)
+	n.Daemon("{version: 1, interfaces: [eht0], rules: [{name: a, ports: [80], allow: []}]}").AwaitLog("matches no interface")
+}
+
 func TestWithNoBPFFSTheFallbackEnforces(t *testing.T) {
 	n := newNode(t)
 	n.BPFFS = t.TempDir()

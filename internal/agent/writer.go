@@ -98,7 +98,16 @@ func (w *Writer) Enforce(loaded *Loaded) (loader.Result, error) {
 	if err != nil {
 		return loader.Result{}, err
 	}
-	return w.guard.Apply(loaded.Ruleset, snapshot)
+	return enforceOn(w.guard, loaded, snapshot)
+}
+
+// enforceOn adds to the loader's warnings those about interfaces that the host lacks.
+func enforceOn(guard *loader.Guard, loaded *Loaded, snapshot *host.Snapshot) (loader.Result, error) {
+	result, err := guard.Apply(loaded.Ruleset, snapshot)
+	if err == nil && !loaded.Disabled() {
+		result.Warnings = append(result.Warnings, snapshot.Unmatched(loaded.Ruleset)...)
+	}
+	return result, err
 }
 
 // Keep makes a policy that is in the kernel the last good one, and ends any trial.

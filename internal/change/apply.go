@@ -119,7 +119,7 @@ func (r *Request) vet(ctx context.Context, out *Outcome) error {
 	if err != nil {
 		return err
 	}
-	if err := snapshot.CheckVia(out.Loaded.Ruleset); err != nil {
+	if err := snapshot.Check(out.Loaded.Ruleset); err != nil {
 		return err
 	}
 	sshCut := func(before *policy.Ruleset) *plan.Cut {

@@ -1,0 +1,57 @@
+package host
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"slices"
+
+	"portguard/internal/policy"
+)
+
+// Unmatched warns of `interfaces` and of each `via` that match nothing here. That is no mistake,
+// as the interface may come later, but a typo opens ports or cuts members off.
+func (s *Snapshot) Unmatched(rs *policy.Ruleset) []string {
+	var warnings []string
+	if s.attachesNowhere(rs) {
+		warnings = append(warnings, fmt.Sprintf(
+			"`interfaces` %q matches no interface of this host, so the fast path guards nothing; see `ip link` for the names", rs.Interfaces))
+	}
+	for _, source := range rs.Sources {
+		if len(source.Via) == 0 || s.hasInterface(source.CountsOn) {
+			continue
+		}
+		warning := fmt.Sprintf("zone %q: via %q matches no interface of this host, so its members count as outsiders; see `ip link` for the names",
+			cmp.Or(source.Zone, source.Name), source.Via)
+		if !slices.Contains(warnings, warning) {
+			warnings = append(warnings, warning)
+		}
+	}
+	return warnings
+}
+
+// Check refuses what CheckVia does, and a policy whose only layer would attach to no interface.
+// It is for a change that an operator asks for: at boot the interface may be yet to come.
+func (s *Snapshot) Check(rs *policy.Ruleset) error {
+	if rs.Fallback == policy.Nftables || !s.attachesNowhere(rs) {
+		return s.CheckVia(rs)
+	}
+	return fmt.Errorf("`interfaces` %q matches no interface of this host and there is no fallback, so nothing would be guarded; "+
+		"see `ip link` for the names, or set fallback to nftables", rs.Interfaces)
+}
+
+func (s *Snapshot) attachesNowhere(rs *policy.Ruleset) bool {
+	if rs.Mode == policy.Disabled || rs.FastPath == policy.NoFastPath || len(rs.Interfaces) == 0 {
+		return false
+	}
+	return !s.hasInterface(func(name string) bool {
+		return slices.ContainsFunc(rs.Interfaces, func(pattern string) bool {
+			matched, _ := path.Match(pattern, name) // The policy reader has checked the pattern.
+			return matched
+		})
+	})
+}
+
+func (s *Snapshot) hasInterface(matches func(name string) bool) bool {
+	return slices.ContainsFunc(s.Interfaces, func(link Interface) bool { return !link.Loopback && matches(link.Name) })
+}
