@@ -83,7 +83,7 @@ func hostWarnings(ruleset *policy.Ruleset) []policy.Problem {
 
 func interfaceWarnings(ruleset *policy.Ruleset, snapshot *host.Snapshot) []policy.Problem {
 	warnings := plan.ViaWarnings(ruleset, snapshot)
-	for _, message := range snapshot.Unmatched(ruleset) {
+	for _, message := range snapshot.UnmatchedVia(ruleset) {
 		warnings = append(warnings, policy.Problem{Message: message})
 	}
 	return warnings

@@ -176,9 +176,10 @@ func TestAnUnknownClusterOnlyAudits(t *testing.T) {
 	}
 }
 
-func TestTheDaemonWarnsOfInterfacesThatMatchNothing(t *testing.T) {
+func TestTheDaemonWarnsOfAViaThatMatchesNothing(t *testing.T) {
 	n := newNode(t)
-	n.Daemon("{version: 1, interfaces: [eht0], rules: [{name: a, ports: [80], allow: []}]}").AwaitLog("matches no interface")
+	n.Daemon("{version: 1, zones: {z: {cidrs: 10.0.0.6, via: eht0}}, rules: [{name: a, ports: [80], allow: z}]}").
+		AwaitLog("matches no interface")
 }
 
 func TestWithNoBPFFSTheFallbackEnforces(t *testing.T) {

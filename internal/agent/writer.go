@@ -101,11 +101,11 @@ func (w *Writer) Enforce(loaded *Loaded) (loader.Result, error) {
 	return enforceOn(w.guard, loaded, snapshot)
 }
 
-// enforceOn adds to the loader's warnings those about interfaces that the host lacks.
+// enforceOn adds to the loader's warnings those about a `via` that the host lacks.
 func enforceOn(guard *loader.Guard, loaded *Loaded, snapshot *host.Snapshot) (loader.Result, error) {
 	result, err := guard.Apply(loaded.Ruleset, snapshot)
 	if err == nil && !loaded.Disabled() {
-		result.Warnings = append(result.Warnings, snapshot.Unmatched(loaded.Ruleset)...)
+		result.Warnings = append(result.Warnings, snapshot.UnmatchedVia(loaded.Ruleset)...)
 	}
 	return result, err
 }

@@ -9,14 +9,10 @@ import (
 	"portguard/internal/policy"
 )
 
-// Unmatched warns of `interfaces` and of each `via` that match nothing here. That is no mistake,
-// as the interface may come later, but a typo opens ports or cuts members off.
-func (s *Snapshot) Unmatched(rs *policy.Ruleset) []string {
+// UnmatchedVia warns of each `via` that matches nothing here. That is no mistake,
+// as the interface may come later, but a typo cuts members off.
+func (s *Snapshot) UnmatchedVia(rs *policy.Ruleset) []string {
 	var warnings []string
-	if s.attachesNowhere(rs) {
-		warnings = append(warnings, fmt.Sprintf(
-			"`interfaces` %q matches no interface of this host, so the fast path guards nothing; see `ip link` for the names", rs.Interfaces))
-	}
 	for _, source := range rs.Sources {
 		if len(source.Via) == 0 || s.hasInterface(source.CountsOn) {
 			continue
