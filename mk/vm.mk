@@ -10,7 +10,7 @@ VM_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'PORTGUARD_VM_CACHE=$(PO
 
 GUESTS ?= 2
 
-.PHONY: vm-images test-vm server-kit test-server test-vagrant
+.PHONY: vm-images test-vm test-vm-amd64 test-vm-arm64 server-kit test-server test-vagrant
 
 # Each test fetches what it lacks; this does it ahead of time.
 vm-images:
@@ -19,6 +19,14 @@ vm-images:
 test-vm: ## Run the kernel-facing tests on Linux 6.1, 6.12 and arm64 (KERNEL=, PKG=, RUN=, GUESTS=)
 	@$(VM_TEST) -parallel $(GUESTS) -run '$(if $(PKG)$(RUN),^TestPackages$$,^Test(Packages|Node)$$)' \
 		-kernels '$(KERNEL)' -packages '$(PKG)' -tests '$(RUN)'
+
+# The whole of test-vm takes too long for CI, which runs these two parts of it.
+test-vm-amd64:
+	@$(VM_TEST) -parallel 1 -run '^Test(Packages|Node)$$' -kernels 6.1,6.12 -packages './test/conformance ./internal/loader/fastpath'
+
+test-vm-arm64:
+	@$(VM_TEST) -run '^TestPackages$$' -kernels arm64 -packages ./test/conformance \
+		-tests 'ConntrackArrives|OutsidersAreDropped|AnyDisguise|AgreeWithTheReference|MasqueradedPod|AChangeTakesEffect'
 
 # What a server under test is given: two versions of the package, and a listener.
 KIT := dist/kit

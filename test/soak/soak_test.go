@@ -179,7 +179,7 @@ func (n *node) killMidChange(after time.Duration) string {
 	case n.digest:
 		return "the new policy"
 	}
-	return "a layer on each"
+	return "the old or the new policy, with the change unfinished"
 }
 
 func TestSoak(t *testing.T) {

@@ -106,10 +106,14 @@ func TestAnotherLayoutIsTakenOverWithNoGap(t *testing.T) {
 		if now := readGeneration(n.pin(currentDir)); !now.isOwn() || now.Programs[hook] == old.Programs[hook] {
 			t.Errorf("%s: the old generation is still there: %+v", hook, now.label)
 		}
-		if diff := cmp.Diff([]string{currentDir, lastingDir, linksDir}, namesIn(t, n.dir)); diff != "" {
+		wantPins := []string{currentDir, lastingDir}
+		if len(links) > 0 { // A clsact filter has no pin.
+			wantPins = append(wantPins, linksDir)
+		}
+		if diff := cmp.Diff(wantPins, namesIn(t, n.dir)); diff != "" {
 			t.Errorf("%s: pins (-want +got):\n%s", hook, diff)
 		}
-		if n.hasTCX() && !cmp.Equal(links, namesIn(t, n.pin(linksDir))) || n.dropped(t) <= counted {
+		if !cmp.Equal(links, namesIn(t, n.pin(linksDir))) || n.dropped(t) <= counted {
 			t.Errorf("%s: the links or the counters were replaced", hook)
 		}
 	}
