@@ -163,20 +163,29 @@ func (a *application) undo() (err error) {
 	return err
 }
 
+func (a *application) retireFastPath() error {
+	if err := a.step("detach the fast path"); err != nil {
+		return err
+	}
+	return a.fast.Retire()
+}
+
 // finish clears away the old policy. The new one is enforced by now, so trouble is only a warning.
 func (a *application) finish() {
 	var err error
 	digest := a.want.Ruleset.Digest()
 	a.applied = a.want
+	if a.hasTable {
+		// The table puts the counts that it last read back after another tool's flush.
+		_, err = a.table.Counts()
+	}
 	switch {
 	case a.change != nil:
 		a.result.Warnings = slices.Concat(a.change.Warnings, a.change.Unguarded)
-		err = a.change.Commit()
+		err = errors.Join(err, a.change.Commit())
 	case a.before.fast.Unfinished, a.before.fast.Present && (a.noFast == nil || a.before.fast.Digest != digest):
 		// The fast path is switched off, or cannot be given this policy. It must not go on enforcing another.
-		if err = a.step("detach the fast path"); err == nil {
-			err = a.fast.Retire()
-		}
+		err = errors.Join(err, a.retireFastPath())
 	}
 	for _, warning := range []error{a.noFast, a.noTable, err} {
 		if warning != nil {

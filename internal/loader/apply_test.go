@@ -1,8 +1,11 @@
 package loader_test
 
 import (
+	"net/netip"
 	"syscall"
 	"testing"
+
+	"github.com/google/nftables"
 
 	"portguard/internal/host"
 	"portguard/internal/lab"
@@ -41,6 +44,32 @@ func TestAMisspeltInterfaceIsNotReadyWithoutAFallback(t *testing.T) {
 		if err != nil || status.Enforcing != want {
 			t.Errorf("%s: want enforcing = %v; got %+v, %v", name, want, status, err)
 		}
+	}
+}
+
+func TestTheTablesCountsOutlastAFlush(t *testing.T) {
+	net := labtest.Topology(t)
+	node, port := net.Node.Namespace, netip.AddrPortFrom(net.Node.V4, keptPort)
+	labtest.Echo(t, node, "udp", keptPort)
+	guard := newGuard(t, node, labtest.BPFFS(t))
+	rs, err := compile(policyText("mode: audit", oldPort))
+	labtest.Check(t, err)
+	pass := func() error {
+		h, err := lab.Get(node, host.Read)
+		if err == nil {
+			_, err = guard.Apply(rs, h)
+		}
+		return err
+	}
+	flush := func() error {
+		conn := &nftables.Conn{NetNS: node.FD()}
+		conn.FlushRuleset()
+		return conn.Flush()
+	}
+
+	labtest.Check(t, pass(), net.Outsider.Reach("udp", port, lab.Patience), pass(), flush(), pass())
+	if counts, err := guard.Counts(); err != nil || counts[policy.IDOf("r")].Audited == 0 {
+		t.Errorf("counts after the repair = %v, %v", counts, err)
 	}
 }
 
