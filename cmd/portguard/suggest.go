@@ -15,7 +15,6 @@ import (
 	"portguard/internal/agent"
 	"portguard/internal/host"
 	"portguard/internal/loader"
-	"portguard/internal/policy"
 	"portguard/internal/suggest"
 )
 
@@ -67,7 +66,7 @@ func (a *app) suggest(ctx context.Context, options suggest.Options) (*suggestRes
 	} else if err != nil {
 		return nil, err
 	}
-	auditing := slices.ContainsFunc(present.Ruleset.Rules, func(r policy.Rule) bool { return r.Guards() && !r.Enforces() })
+	auditing := present.Ruleset.Audits()
 	if a.namesPolicy() {
 		if present, err = a.filePolicy(); err != nil {
 			return nil, err

@@ -135,6 +135,11 @@ func (r *Rule) Guards() bool { return !r.Public && len(r.Ports) > 0 }
 // Enforces reports whether the rule can drop anything.
 func (r *Rule) Enforces() bool { return r.Mode == Enforce && r.Guards() }
 
+// Audits reports whether any rule can audit a packet.
+func (rs *Ruleset) Audits() bool {
+	return slices.ContainsFunc(rs.Rules, func(r Rule) bool { return r.Guards() && !r.Enforces() })
+}
+
 // RuleNames maps the ID of every rule, and of HiddenPorts, to its name.
 func (rs *Ruleset) RuleNames() map[RuleID]string {
 	names := map[RuleID]string{IDOf(HiddenPorts): HiddenPorts}

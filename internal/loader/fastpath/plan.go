@@ -57,7 +57,7 @@ func (pl *plan) hookFor(iface *host.Interface, g *generation) (policy.FastPath, 
 // audits reports whether the fast path counts audited packets on an interface. The fallback sees
 // each packet once, so it is the better counter, unless a CNI's program may take packets before it.
 func (pl *plan) audits(iface *host.Interface, hasFallback bool) bool {
-	return hasAuditRule(pl.rules) && (!hasFallback || pl.found.interfaces[iface.Index].sharedTC)
+	return pl.rules.Audits() && (!hasFallback || pl.found.interfaces[iface.Index].sharedTC)
 }
 
 // entries gives the contents of the interfaces map.

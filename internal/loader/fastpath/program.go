@@ -40,10 +40,6 @@ func usesVia(rs *policy.Ruleset) bool {
 	return slices.ContainsFunc(rs.Sources, func(s policy.Source) bool { return len(s.Via) > 0 })
 }
 
-func hasAuditRule(rs *policy.Ruleset) bool {
-	return slices.ContainsFunc(rs.Rules, func(r policy.Rule) bool { return r.Mode == policy.Audit && r.Guards() })
-}
-
 // jiffiesPerSecond is the kernel's HZ, which is also the resolution of its coarse clocks.
 func jiffiesPerSecond() uint32 {
 	var tick unix.Timespec

@@ -101,7 +101,7 @@ func inputsOf(want layer.Want) inputs {
 			in.forwarded = append(in.forwarded, service)
 		}
 	}
-	if !slices.ContainsFunc(want.Ruleset.Rules, func(r policy.Rule) bool { return r.Guards() && !r.Enforces() }) {
+	if !want.Ruleset.Audits() {
 		return in
 	}
 	for _, index := range want.FastPathAudits {
