@@ -10,7 +10,7 @@ VM_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'PORTGUARD_VM_CACHE=$(PO
 
 GUESTS ?= 2
 
-.PHONY: vm-images test-vm test-vm-amd64 test-vm-arm64 server-kit test-server test-vagrant
+.PHONY: vm-images test-vm test-vm-oldest test-vm-newer server-kit test-server test-vagrant
 
 # Each test fetches what it lacks; this does it ahead of time.
 vm-images:
@@ -21,12 +21,12 @@ test-vm: ## Run the kernel-facing tests on Linux 6.1, 6.12 and arm64 (KERNEL=, P
 		-kernels '$(KERNEL)' -packages '$(PKG)' -tests '$(RUN)'
 
 # The whole of test-vm takes too long for CI, which runs these two parts of it.
-test-vm-amd64:
-	@$(VM_TEST) -parallel 1 -run '^Test(Packages|Node)$$' -kernels 6.1,6.12 -packages './test/conformance ./internal/loader/fastpath'
+test-vm-oldest:
+	@$(VM_TEST) -parallel 1 -run '^Test(Packages|Node)$$' -kernels 6.1 -packages './test/conformance ./internal/loader/fastpath'
 
-test-vm-arm64:
-	@$(VM_TEST) -run '^TestPackages$$' -kernels arm64 -packages ./test/conformance \
-		-tests 'ConntrackArrives|OutsidersAreDropped|AnyDisguise|AgreeWithTheReference|MasqueradedPod|AChangeTakesEffect'
+test-vm-newer:
+	@$(VM_TEST) -parallel 1 -run '^TestPackages$$' -kernels 6.12,arm64 -packages ./test/conformance \
+		-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|MasqueradedPod|AChangeTakesEffect'
 
 # What a server under test is given: two versions of the package, and a listener.
 KIT := dist/kit

@@ -125,3 +125,14 @@ func Exchange(conn net.Conn, timeout time.Duration) error {
 	}
 	return nil
 }
+
+// Send sends one datagram and waits for nothing. Reach with a short timeout may give up before it has sent.
+func (ns *Namespace) Send(to netip.AddrPort) error {
+	conn, err := ns.DialContext(context.Background(), "udp", to.String())
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, err = conn.Write([]byte("?"))
+	return err
+}

@@ -126,9 +126,7 @@ func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
 		}
 
 		counted := dropped()
-		if net.Outsider.Reach("udp", port, 20*time.Millisecond) == nil {
-			t.Fatalf("step %d: the outsider got in", step)
-		}
+		labtest.Check(t, net.Outsider.Send(port))
 		labtest.Eventually(t, func() error {
 			if dropped() == counted {
 				return fmt.Errorf("step %d: no drop was counted", step)

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
@@ -48,9 +47,7 @@ func (n *guardedNode) dropped(t *testing.T) uint64 {
 func (n *guardedNode) expectGuarded(t *testing.T) {
 	t.Helper()
 	before := n.dropped(t)
-	if n.net.Outsider.Reach("udp", n.port(), 20*time.Millisecond) == nil {
-		t.Fatal("the outsider got in")
-	}
+	labtest.Check(t, n.net.Outsider.Send(n.port()))
 	labtest.Eventually(t, func() error {
 		if n.dropped(t) == before {
 			return errors.New("no drop was counted")
