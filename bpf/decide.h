@@ -45,11 +45,10 @@ static __always_inline bool overlap(const struct source_mask *a, const struct so
 	return common != 0;
 }
 
-// Whether a rule allows one of the sources in a membership, on the packet's interface.
-static __always_inline bool allows(const struct rule *rule, __u32 membership,
+// Whether a rule allows one of the sources, on the packet's interface.
+static __always_inline bool allows(const struct rule *rule, const struct source_mask *sources,
 				   const struct packet *packet)
 {
-	const struct source_mask *sources = element_at(&memberships, membership);
 	if (!sources)
 		return false;
 	if (!overlap(&rule->allowed, sources))
@@ -103,19 +102,21 @@ __noinline int is_for_this_node(const struct packet *packet)
 	return !interface || !interface->below_bridge;
 }
 
-__noinline int refuses(__u32 rule_index, __u32 membership, const struct packet *packet)
+__noinline int refuses(__u32 rule_index, const struct source_mask *sources,
+		       const struct packet *packet)
 {
 	const struct rule *rule = element_at(&rules, rule_index);
 	if (!rule || !packet)
 		return false;
-	return rule->enforces && !allows(rule, membership, packet);
+	return rule->enforces && !allows(rule, sources, packet);
 }
 
-__noinline int group_refuses(__u32 first, __u32 membership, const struct packet *packet)
+__noinline int group_refuses(__u32 first, const struct source_mask *sources,
+			     const struct packet *packet)
 {
 #pragma unroll
 	for (__u32 i = 0; i < RULES_PER_GROUP; i++) {
-		if (refuses(first + i, membership, packet))
+		if (refuses(first + i, sources, packet))
 			return true;
 	}
 	return false;
@@ -128,10 +129,10 @@ __noinline int must_drop_hidden(const struct packet *packet)
 	// With no IP header in reach, the packet may be for this node.
 	if (packet->ip_version && !is_for_this_node(packet))
 		return false;
-	__u32 membership = membership_of(packet);
+	const struct source_mask *sources = sources_of(packet);
 #pragma unroll
 	for (__u32 first = 0; first < MAX_RULES; first += RULES_PER_GROUP) {
-		if (group_refuses(first, membership, packet))
+		if (group_refuses(first, sources, packet))
 			return true;
 	}
 	return false;
@@ -159,7 +160,7 @@ static __always_inline bool must_drop_visible(void *ctx, enum hook hook,
 		if (!interface || !interface->audits)
 			return false;
 	}
-	if (allows(rule, membership_of(packet), packet))
+	if (allows(rule, sources_of(packet), packet))
 		return false;
 	if (!is_plainly_for_this_node(packet) && !is_for_this_node(packet))
 		return false;

@@ -35,10 +35,10 @@ int no_lookup(void *ctx)
 }
 
 SEC("tc")
-int in_spans(void *ctx)
+int in_fast_path(void *ctx)
 {
 	struct packet packet = {.source = next_source(), .ip_version = ip_version};
-	const struct source_mask *mask = element_at(&memberships, membership_of(&packet));
+	const struct source_mask *mask = sources_of(&packet);
 	members_found += mask && mask->words[0];
 	return 0;
 }

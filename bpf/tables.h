@@ -13,7 +13,9 @@ struct settings {
 	// What this policy does not need of the source lookup. The less code, the sooner it loads.
 	__u32 unused_index_levels;
 	__u32 unused_search_steps;
+	__u32 buckets[2];    // by family: how many hold its single addresses
 	bool skips_sieve[2]; // by family: a small table is as quick as its sieve
+	bool takes_amendments;
 	bool uses_via;
 	bool has_conntrack;
 	bool has_fallback;
@@ -43,6 +45,21 @@ struct span6 {
 	__u64 start_high;
 	__u64 start_low;
 	__u32 membership;
+};
+
+// Single addresses, one cache line of them. A free place has no membership.
+#define BUCKET4_PLACES 8
+#define BUCKET6_PLACES 3
+
+struct bucket4 {
+	__u32 address[BUCKET4_PLACES];
+	__u32 membership[BUCKET4_PLACES];
+};
+
+struct bucket6 {
+	__u64 high[BUCKET6_PLACES];
+	__u64 low[BUCKET6_PLACES];
+	__u32 membership[BUCKET6_PLACES];
 };
 
 // Cuts the addresses from `base` up into slots of 2^shift. The end slots take what lies outside.
@@ -76,10 +93,27 @@ POLICY_ARRAY(rules, struct rule);
 POLICY_ARRAY(memberships, struct source_mask);
 POLICY_ARRAY(spans4, struct span4);
 POLICY_ARRAY(spans6, struct span6);
+POLICY_ARRAY(buckets4, struct bucket4);
+POLICY_ARRAY(buckets6, struct bucket6);
 POLICY_ARRAY(index_nodes, struct index_node); // both roots, both sieves, then the rest
 POLICY_ARRAY(index_slots, struct index_slot);
 // One bit for each slot of a sieve: whether any member lies in it.
 POLICY_ARRAY(sieve_bits, __u64);
+
+struct source_prefix {
+	__u32 prefix_bits;
+	__u32 ip_version;
+	struct address address;
+};
+
+// The sources of the addresses that have joined or left one since the arrays above were filled.
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1024);
+	__type(key, struct source_prefix);
+	__type(value, struct source_mask);
+} amendments SEC(".maps");
 
 // A prefix of the address is local; a match down to the port is a service that IPVS forwards.
 struct destination {
@@ -124,7 +158,7 @@ struct {
 	__type(value, __u32);
 } predecessor SEC(".maps");
 
-// Two shortcuts, each with one entry for a slot. What collides takes the longer way.
+// Shortcuts past slower lookups. What collides in a slot takes the longer way.
 #define SHORTCUT_SLOTS 64
 
 #define SHORTCUT(name, element)                                                                    \
@@ -144,6 +178,8 @@ struct own_address {
 SHORTCUT(own_addresses, struct own_address);
 // The indexes of interfaces whose frames start with an Ethernet header.
 SHORTCUT(ethernet_devices, __u32);
+// By family, one bit for each value of an address's last bits: whether an amended one ends so.
+SHORTCUT(amended_endings, __u64);
 
 static __always_inline void *element_at(void *array, __u32 index)
 {

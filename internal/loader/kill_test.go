@@ -26,14 +26,17 @@ const (
 	oldPort, newPort = 1000, 2000
 )
 
-// TestMain doubles as the process that is killed: it takes a bpffs, a policy and a step number.
+// TestMain doubles as the process that is killed: it takes a bpffs, a step number, and the old and the new policy.
 func TestMain(m *testing.M) {
 	if os.Getenv(victimVariable) == "" {
 		m.Run()
 		return
 	}
-	stepsLeft, _ := strconv.Atoi(os.Args[3])
+	stepsLeft, _ := strconv.Atoi(os.Args[2])
 	guard, err := loader.New(os.Args[1])
+	if err == nil {
+		_, err = applyAndRead(guard, os.Args[3]) // A daemon knows the policy that it replaces.
+	}
 	if err == nil {
 		guard.BeforeStep = func(string) error {
 			if stepsLeft--; stepsLeft < 0 {
@@ -41,7 +44,7 @@ func TestMain(m *testing.M) {
 			}
 			return nil
 		}
-		_, err = applyAndRead(guard, os.Args[2])
+		_, err = applyAndRead(guard, os.Args[4])
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
@@ -92,6 +95,22 @@ func TestAKillAtAnyStepOpensNothingAndIsClearedUp(t *testing.T) {
 	}
 }
 
+func TestAKillWhileAMemberMovesBesideALargeZone(t *testing.T) {
+	var large []byte
+	for i := range 10_000 {
+		large = fmt.Appendf(large, "100.64.%d.%d\n", i/128, i%128*2)
+	}
+	path := filepath.Join(t.TempDir(), "large.txt")
+	labtest.Check(t, os.WriteFile(path, large, 0o600))
+	text := func(reachOld, reachNew string) string {
+		return fmt.Sprintf(`{version: 1, zones: {large: {files: [%q]}}, rules: [{name: r, ports: [%d/udp], allow: [large, %s]},
+			{name: old, ports: [%d/udp], allow: [%s]}, {name: new, ports: [%d/udp], allow: [%s]}]}`,
+			path, keptPort, lab.Nodes4, oldPort, reachOld, newPort, reachNew)
+	}
+	const outsider, nobody = "203.0.113.9", "192.0.2.1"
+	killAtEachStep(t, text(outsider, nobody), text(nobody, outsider), true)
+}
+
 func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
 	net, bpffs := labtest.Topology(t), labtest.BPFFS(t)
 	node, port := net.Node.Namespace, netip.AddrPortFrom(net.Node.V4, keptPort)
@@ -113,7 +132,7 @@ func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
 
 	for step := 0; ; step++ {
 		settle(before)
-		victim := exec.Command("/proc/self/exe", bpffs, after, strconv.Itoa(step))
+		victim := exec.Command("/proc/self/exe", bpffs, strconv.Itoa(step), before, after)
 		victim.Env, victim.Stderr = slices.Concat(os.Environ(), []string{victimVariable + "=1"}), os.Stderr
 		if node.Run(victim) == nil {
 			if step < 2 {

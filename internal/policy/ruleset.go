@@ -161,3 +161,15 @@ func (rs *Ruleset) Digest() string {
 	sum := sha256.Sum256(text)
 	return hex.EncodeToString(sum[:16])
 }
+
+// SameButForMembers reports whether the kernel is told nothing different but the members of the Sources.
+func (rs *Ruleset) SameButForMembers(other *Ruleset) bool {
+	withoutMembers := func(rs Ruleset) string {
+		rs.Sources = slices.Clone(rs.Sources)
+		for i := range rs.Sources {
+			rs.Sources[i].Members = addrset.Set{}
+		}
+		return rs.Digest()
+	}
+	return withoutMembers(*rs) == withoutMembers(*other)
+}

@@ -10,17 +10,23 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/addrset"
 	"portguard/internal/lab"
 )
 
-// The daemon's figures, in percent of a core.
+// The daemon's figures.
 const (
 	daemon  = "portguard run"
 	idle    = "idle, % of a core"
 	flooded = "under a SYN flood from one core, % of a core"
+	startUp = "from its start until it rests, CPU ms"
+	edited  = "one member more beside the zone, from the edit until it rests, CPU ms"
 )
 
 // measureDaemon measures the CPU time of `portguard run`.
@@ -36,10 +42,11 @@ func (b *bench) measureDaemon(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
+			// This is the clock that clock_getcpuclockid(3) gives for a process.
+			clock := int32(^pid<<3 | 2)
 			watch := func(work string, step func() error) error {
 				start := time.Now()
-				// This is the clock that clock_getcpuclockid(3) gives for a process.
-				spent, err := cpuSpent(int32(^pid<<3|2), func() (err error) {
+				spent, err := cpuSpent(clock, func() (err error) {
 					for err == nil && time.Since(start) < b.window {
 						err = errors.Join(step(), ctx.Err())
 					}
@@ -53,12 +60,49 @@ func (b *bench) measureDaemon(ctx context.Context) error {
 				return nil
 			}
 			_ = rest() // The daemon is still tidying up after its first load.
-			return errors.Join(watch(idle, rest), watch(flooded, func() error {
+			var sinceStart unix.Timespec
+			err = unix.ClockGettime(clock, &sinceStart)
+			b.figures[figure{daemon, startUp, z.shape}] = milliseconds(time.Duration(sinceStart.Nano()))
+			return errors.Join(err, watch(idle, rest), watch(flooded, func() error {
 				_, err := n.burst(flood, z.family, frames, 0, len(frames), false)
 				return err
-			}))
+			}), b.timeEdits(n, z, clock))
 		})
 	})
+}
+
+// timeEdits adds members to the small zone in the policy file, one at a time, and waits until each gets in.
+func (b *bench) timeEdits(n *node, z *zone, clock int32) error {
+	knock, text := workload{port: etcdPort, cores: 1}, policyText
+	for _, newcomer := range z.outsiders[:min(b.rounds, 5)] {
+		frames, err := knock.frames(&zone{shape: z.shape, outsiders: []addrset.Addr{newcomer}}, 1)
+		if err != nil {
+			return err
+		}
+		expect := func(delivered bool) error {
+			_, err := n.burst(knock, z.family, frames, 0, 1, delivered)
+			return err
+		}
+		if err := expect(false); err != nil {
+			return err
+		}
+		text = strings.Replace(text, "nodes: [", fmt.Sprintf("nodes: [%q, ", newcomer.IP(z.family)), 1)
+		spent, err := cpuSpent(clock, func() error {
+			if err := os.WriteFile(z.config, []byte(text), 0o600); err != nil {
+				return err
+			}
+			for deadline := time.Now().Add(lab.Patience); expect(true) != nil && time.Now().Before(deadline); {
+				time.Sleep(10 * time.Millisecond)
+			}
+			time.Sleep(b.window / 30) // It saves the policy afterwards.
+			return expect(true)
+		})
+		if err != nil {
+			return err
+		}
+		b.figures.keepBest(figure{daemon, edited, z.shape}, milliseconds(spent))
+	}
+	return nil
 }
 
 // startDaemon returns when the daemon says that it is ready. It stops with the node.

@@ -35,6 +35,9 @@ const (
 	noChange     = "no change, CPU ms"
 )
 
+// elapsed names the same work by the clock on the wall.
+func elapsed(work string) string { return strings.Replace(work, "CPU", "elapsed", 1) }
+
 func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
 
 // measureLoads measures how long a zone takes to load and to change, and the memory for it.
@@ -104,18 +107,20 @@ func (n *node) checkGuarded(z *zone) error {
 // timeChanges measures the loader alone, with both layers, as the daemon calls it.
 func (b *bench) timeChanges(n *node, z *zone) error {
 	newcomer := z.outsiders[poolSize-1].IP(z.family)
-	beside := withMember(z.ruleset, "nodes", netip.MustParseAddr("10.0.0.77"))
-	inside := withMember(beside, "measured", newcomer)
+	beside := withMembers(z.ruleset, "nodes", single(netip.MustParseAddr("10.0.0.77")))
+	inside := withMembers(beside, "measured", single(newcomer))
 	for _, step := range []struct {
 		work    string
 		ruleset *policy.Ruleset
 	}{{firstLoad, z.ruleset}, {changeBeside, beside}, {changeInside, inside}, {noChange, inside}} {
 		runtime.GC()
+		start := time.Now()
 		spent, err := cpuSpent(unix.CLOCK_PROCESS_CPUTIME_ID, func() error { return n.enforce(step.ruleset) })
 		if err != nil {
 			return fmt.Errorf("%s: %w", step.work, err)
 		}
 		b.figures.keepBest(figure{runningGuard, step.work, z.shape}, milliseconds(spent))
+		b.figures.keepBest(figure{runningGuard, elapsed(step.work), z.shape}, milliseconds(time.Since(start)))
 	}
 	maps, err := b.fastPathMaps(n)
 	var bytes uint64
@@ -131,10 +136,12 @@ func (b *bench) timeChanges(n *node, z *zone) error {
 	return err
 }
 
-func withMember(rs *policy.Ruleset, source string, member netip.Addr) *policy.Ruleset {
+func single(ip netip.Addr) netip.Prefix { return netip.PrefixFrom(ip, ip.BitLen()) }
+
+func withMembers(rs *policy.Ruleset, source string, members ...netip.Prefix) *policy.Ruleset {
 	changed := *rs
 	changed.Sources = slices.Clone(rs.Sources)
 	s := &changed.Sources[slices.IndexFunc(rs.Sources, func(s policy.Source) bool { return s.Name == source })]
-	s.Members = s.Members.Union(addrset.Of(netip.PrefixFrom(member, member.BitLen())))
+	s.Members = s.Members.Union(addrset.Of(members...))
 	return &changed
 }

@@ -7,6 +7,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
+	"strings"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -18,23 +20,30 @@ import (
 	"portguard/internal/policy"
 )
 
-// The lookups' works. Their subjects are the programs of bpf/lookup_bench.c.
+// The lookups' works.
 const (
 	findMember   = "find a member"
 	missOutsider = "miss an outsider"
+	findAmended  = "find a member behind amendments"
 )
 
+// again marks a program's second run in a row. In the first, the other programs have pushed its tables out of the cache.
+const again = "-again"
+
+// lookups names the programs of bpf/lookup_bench.c, in the order in which they run.
 var lookups = []row{
 	{lookupProgNoLookup, "no lookup: the test runner"},
-	{lookupProgInSpans, "portguard"},
+	{lookupProgInFastPath, "portguard"},
+	{lookupProgInFastPath + again, "portguard, run again"},
 	{lookupProgInTrie, "the kernel's LPM trie"},
+	{lookupProgInTrie + again, "the trie, run again"},
 }
 
 // measureLookups runs the fast path's source lookup on the maps that the loader built.
 func (b *bench) measureLookups(ctx context.Context) error {
 	return b.eachZone(ctx, "lookup", b.families, b.sizesOr(zoneSizes...), func(z *zone) error {
 		return b.withNode(func(n *node) error {
-			if err := portguard(policy.TC, policy.NoFallback)(ctx, n, z); err != nil {
+			if err := n.enforce(z.ruleset); err != nil {
 				return err
 			}
 			maps, err := b.fastPathMaps(n)
@@ -49,9 +58,28 @@ func (b *bench) measureLookups(ctx context.Context) error {
 			for range b.rounds {
 				err = errors.Join(err, b.timeLookups(programs, z, findMember, z.someMembers), b.timeLookups(programs, z, missOutsider, z.outsiders))
 			}
+			if err != nil || z.size <= packedSize {
+				return err
+			}
+			if err = n.enforce(mostAmended(z)); err == nil && maps[lookupMapAmendments].NextKey(nil, new([]byte)) != nil {
+				err = errors.New("the change left no amendments")
+			}
+			for range b.rounds {
+				err = errors.Join(err, b.timeLookups(programs, z, findAmended, z.someMembers))
+			}
 			return err
 		})
 	})
+}
+
+// mostAmended adds about as many members as the fast path takes without building its tables again.
+// One is a wide prefix, with which every address has to be looked for among them.
+func mostAmended(z *zone) *policy.Ruleset {
+	newcomers := []netip.Prefix{netip.MustParsePrefix(byFamily(z.family, "10.8.0.0/16", "fd00:8::/64"))}
+	for _, outsider := range z.outsiders[:500] {
+		newcomers = append(newcomers, single(outsider.IP(z.family)))
+	}
+	return withMembers(z.ruleset, "nodes", newcomers...)
 }
 
 // fastPathMaps opens, for as long as the node lasts, every map that its program uses.
@@ -94,7 +122,8 @@ func loadLookups(z *zone, built map[string]*ebpf.Map) (*ebpf.Collection, error) 
 	}
 	shared := map[string]*ebpf.Map{}
 	for name, declared := range spec.Maps {
-		if m := built[name]; m != nil && name[0] != '.' {
+		// The kernel keeps only the start of a long name.
+		if m := built[name[:min(len(name), unix.BPF_OBJ_NAME_LEN-1)]]; m != nil && name[0] != '.' {
 			declared.MaxEntries, declared.Flags, shared[name] = m.MaxEntries(), m.Flags(), m
 		}
 	}
@@ -134,10 +163,10 @@ func (b *bench) timeLookups(programs *ebpf.Collection, z *zone, work string, sou
 	counter := programs.Variables[lookupVarMembersFound]
 	for _, lookup := range lookups {
 		spent, err := cpuSpent(unix.CLOCK_THREAD_CPUTIME_ID, func() error {
-			return runPool(programs.Programs[lookup.name], counter)
+			return runPool(programs.Programs[strings.TrimSuffix(lookup.name, again)], counter)
 		})
 		var found, want uint32
-		if work == findMember && lookup.name != lookupProgNoLookup {
+		if work != missOutsider && lookup.name != lookupProgNoLookup {
 			want = poolSize
 		}
 		if err = errors.Join(err, counter.Get(&found)); err != nil {

@@ -16,6 +16,10 @@ import (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	lookupMapAmendedEndings  = "amended_endings"
+	lookupMapAmendments      = "amendments"
+	lookupMapBuckets4        = "buckets4"
+	lookupMapBuckets6        = "buckets6"
 	lookupMapDestinations    = "destinations"
 	lookupMapEthernetDevices = "ethernet_devices"
 	lookupMapIndexNodes      = "index_nodes"
@@ -30,7 +34,7 @@ const (
 	lookupMapSpans4          = "spans4"
 	lookupMapSpans6          = "spans6"
 	lookupMapTrie            = "trie"
-	lookupProgInSpans        = "in_spans"
+	lookupProgInFastPath     = "in_fast_path"
 	lookupProgInTrie         = "in_trie"
 	lookupProgNoLookup       = "no_lookup"
 	lookupVarIpVersion       = "ip_version"
@@ -82,15 +86,19 @@ type lookupSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type lookupProgramSpecs struct {
-	InSpans  *ebpf.ProgramSpec `ebpf:"in_spans"`
-	InTrie   *ebpf.ProgramSpec `ebpf:"in_trie"`
-	NoLookup *ebpf.ProgramSpec `ebpf:"no_lookup"`
+	InFastPath *ebpf.ProgramSpec `ebpf:"in_fast_path"`
+	InTrie     *ebpf.ProgramSpec `ebpf:"in_trie"`
+	NoLookup   *ebpf.ProgramSpec `ebpf:"no_lookup"`
 }
 
 // lookupMapSpecs contains maps before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type lookupMapSpecs struct {
+	AmendedEndings  *ebpf.MapSpec `ebpf:"amended_endings"`
+	Amendments      *ebpf.MapSpec `ebpf:"amendments"`
+	Buckets4        *ebpf.MapSpec `ebpf:"buckets4"`
+	Buckets6        *ebpf.MapSpec `ebpf:"buckets6"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
 	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
@@ -138,6 +146,10 @@ func (o *lookupObjects) Close() error {
 //
 // It can be passed to loadLookupObjects or ebpf.CollectionSpec.LoadAndAssign.
 type lookupMaps struct {
+	AmendedEndings  *ebpf.Map `ebpf:"amended_endings"`
+	Amendments      *ebpf.Map `ebpf:"amendments"`
+	Buckets4        *ebpf.Map `ebpf:"buckets4"`
+	Buckets6        *ebpf.Map `ebpf:"buckets6"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
 	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
@@ -156,6 +168,10 @@ type lookupMaps struct {
 
 func (m *lookupMaps) Close() error {
 	return _LookupClose(
+		m.AmendedEndings,
+		m.Amendments,
+		m.Buckets4,
+		m.Buckets6,
 		m.Destinations,
 		m.EthernetDevices,
 		m.IndexNodes,
@@ -188,14 +204,14 @@ type lookupVariables struct {
 //
 // It can be passed to loadLookupObjects or ebpf.CollectionSpec.LoadAndAssign.
 type lookupPrograms struct {
-	InSpans  *ebpf.Program `ebpf:"in_spans"`
-	InTrie   *ebpf.Program `ebpf:"in_trie"`
-	NoLookup *ebpf.Program `ebpf:"no_lookup"`
+	InFastPath *ebpf.Program `ebpf:"in_fast_path"`
+	InTrie     *ebpf.Program `ebpf:"in_trie"`
+	NoLookup   *ebpf.Program `ebpf:"no_lookup"`
 }
 
 func (p *lookupPrograms) Close() error {
 	return _LookupClose(
-		p.InSpans,
+		p.InFastPath,
 		p.InTrie,
 		p.NoLookup,
 	)

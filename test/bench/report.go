@@ -46,14 +46,17 @@ func (b *bench) report(conditions string) string {
 	}
 	text += b.byZone("Source lookup alone: ns to find a member", findMember, lookups)
 	text += b.byZone("Source lookup alone: ns to miss an outsider", missOutsider, lookups)
+	text += b.byZone("Source lookup alone, with the most amendments: ns to find a member", findAmended, lookups)
 	text += b.byWork("Loading", []figure{
 		{subject: applyCommand, work: wallTime}, {subject: nftCommand, work: wallTime},
 		{subject: applyCommand, work: cpuTime}, {subject: nftCommand, work: cpuTime},
 		{subject: applyCommand, work: peakMemory}, {subject: nftCommand, work: peakMemory},
 		{subject: runningGuard, work: firstLoad}, {subject: runningGuard, work: changeBeside},
 		{subject: runningGuard, work: changeInside}, {subject: runningGuard, work: noChange},
+		{subject: runningGuard, work: elapsed(firstLoad)}, {subject: runningGuard, work: elapsed(changeBeside)},
 		{subject: runningGuard, work: mapMemory},
 	})
+	text += b.byWork("The daemon", []figure{{subject: daemon, work: startUp}, {subject: daemon, work: edited}})
 	return text
 }
 

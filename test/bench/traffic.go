@@ -69,7 +69,7 @@ func (w workload) serialize(buffer gopacket.SerializeBuffer, z *zone, source add
 		SetNetworkLayerForChecksum(gopacket.NetworkLayer) error
 	} = &layers.UDP{SrcPort: sourcePort, DstPort: layers.UDPPort(w.port)}
 	protocol, headers := layers.IPProtocolUDP, byFamily(z.family, 14+20+8, 14+40+8)
-	if w.port == kubeletPort {
+	if w.port == kubeletPort || w.port == etcdPort {
 		transport = &layers.TCP{SrcPort: sourcePort, DstPort: layers.TCPPort(w.port), SYN: true, Window: 65535}
 		protocol, headers = layers.IPProtocolTCP, headers+12
 	}

@@ -18,7 +18,7 @@ const (
 	// poolSize is how many sources take turns.
 	poolSize = 1 << 16
 
-	kubeletPort, overlayPort, openPort = 10255, 8472, 9999
+	kubeletPort, etcdPort, overlayPort, openPort = 10255, 2379, 8472, 9999
 )
 
 var zoneSizes = []int{10, 1000, packedSize, 100_000, 1_000_000}

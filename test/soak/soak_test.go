@@ -30,19 +30,31 @@ var (
 )
 
 // shapes is the period with which policies repeat in their modes and their use of `via`.
-const shapes = 6
+const shapes = 12
+
+const largeZone = "large.txt"
+
+func largeZoneText() (text []byte) {
+	for i := range 10_000 {
+		text = fmt.Appendf(text, "100.64.%d.%d\n", i/128, i%128*2)
+	}
+	return text
+}
 
 // policyText returns the nth policy. Each drops the outsider and admits the member on the ports
-// that carry traffic, and differs from the last in its ports, its zones and its other rules.
+// that carry traffic. An odd one differs from the last in a few members, which the fast path amends;
+// an even one also in its ports, its zones and its other rules.
 func policyText(n int) []byte {
+	few := fmt.Appendf(nil, "    - 33.0.%d.1\n    - 2001:db8:ffff:%x::/64\n  large: {files: [%s]}\n", n%256, n%256, largeZone)
+	n /= 2
 	via := []string{"", ", via: [eth0]", `, via: ["eth*"]`}[n%3]
 	text := fmt.Appendf(nil, "version: 1\nzones:\n  members%d: {cidrs: [10.0.0.0/24, \"fd00::/64\"]%s}\n  churn:\n", n%2, via)
 	for i := range 200 {
 		text = fmt.Appendf(text, "    - 32.%d.%d.0/25\n    - 2001:db8:%x:%x::/64\n", n%256, i, n%256, 2*i)
 	}
-	return fmt.Appendf(text, `rules:
+	return fmt.Appendf(append(text, few...), `rules:
   - {name: passing-%d, ports: [%d], allow: [churn], mode: %s}
-  - {name: %s, ports: [%d/tcp, %d-%d/udp], allow: [members%d, churn]}
+  - {name: %s, ports: [%d/tcp, %d-%d/udp], allow: [members%d, churn, large]}
 `, n, 20000+n%10000, []string{"enforce", "audit"}[n%2], guardedRule, guardedPort, guardedPort, replyPort+n%7, n%2)
 }
 
@@ -135,7 +147,7 @@ func (n *node) awaitRest() {
 
 // reload makes the next edit and waits for it. Half the time a SIGHUP spares the wait for the file to settle.
 func (n *node) reload() {
-	if n.edit(); n.edits%4 < 2 {
+	if n.edit(); n.edits%8 < 4 {
 		labtest.Check(n.t, n.daemon.Cmd.Process.Signal(syscall.SIGHUP))
 	}
 	n.awaitPolicy()
@@ -143,9 +155,9 @@ func (n *node) reload() {
 
 // beginChange edits the file, and returns when the daemon has begun to change the kernel.
 func (n *node) beginChange() time.Time {
-	pins := filesIn(n.bpffs)
+	pins := inodesIn(n.bpffs)
 	n.edit()
-	for deadline := time.Now().Add(lab.Patience); slices.Equal(pins, filesIn(n.bpffs)) && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(lab.Patience); slices.Equal(pins, inodesIn(n.bpffs)) && time.Now().Before(deadline); {
 		time.Sleep(200 * time.Microsecond)
 	}
 	return time.Now()
@@ -188,6 +200,7 @@ func TestSoak(t *testing.T) {
 	n.guard = labtest.Keep(t, func() (*loader.Guard, error) {
 		return lab.Get(n.Namespace, func() (*loader.Guard, error) { return loader.New(n.bpffs) })
 	})
+	labtest.Check(t, os.WriteFile(filepath.Join(n.dir, largeZone), largeZoneText(), 0o600))
 	flows := newTraffic(t, net)
 	flows.checkUnguarded()
 	n.edit()

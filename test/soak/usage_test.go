@@ -16,6 +16,7 @@ import (
 	"github.com/cilium/ebpf/link"
 	"github.com/cilium/ebpf/pin"
 	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
 
 	"portguard/internal/lab/labtest"
 )
@@ -39,6 +40,16 @@ func filesIn(bpffs string) (paths []string) {
 		return nil
 	})
 	return paths
+}
+
+// inodesIn also tells a pin from the one that it has replaced.
+func inodesIn(bpffs string) (inodes []uint64) {
+	for _, path := range filesIn(bpffs) {
+		var stat unix.Stat_t
+		_ = unix.Stat(path, &stat) // One that has vanished is a change too.
+		inodes = append(inodes, stat.Ino)
+	}
+	return inodes
 }
 
 // note records what is pinned, and the programs and maps to which that leads.

@@ -103,10 +103,12 @@ func writeNote(path string, text []byte) error {
 		return fmt.Errorf("make the note %s: %w", path, err)
 	}
 	defer note.Close()
-	if err := os.RemoveAll(path); err != nil {
+	// Renaming leaves no moment without a note.
+	aside := path + "-new"
+	if err := errors.Join(os.RemoveAll(aside), note.Pin(aside)); err != nil {
 		return err
 	}
-	return note.Pin(path)
+	return os.Rename(aside, path)
 }
 
 // readNote returns "" if there is none.

@@ -31,6 +31,8 @@ type Change struct {
 	plan       *plan
 	target     *generation
 	beforeStep func(string) error
+	// amendment is set if the change leaves the current generation in place.
+	amendment *amendment
 	// programs holds, by ID, the programs to switch to and back to.
 	programs map[ebpf.ProgramID]*ebpf.Program
 	kept     []*attachment
@@ -66,18 +68,8 @@ func (p *Path) Switch(want layer.Want, hasFallback bool, beforeStep func(step st
 }
 
 func (c *Change) run(h *host.Snapshot, hasFallback bool) error {
-	if c.needsGeneration(hasFallback) {
-		// Building discards the pins of a change that did not finish, and Undo may need its programs.
-		c.holdAttachedPrograms()
-		if err := c.beforeStep("load the program"); err != nil {
-			return err
-		}
-		c.path.tidied = false
-		target, err := c.path.build(c.plan.rules, hasFallback, c.predecessors(hasFallback))
-		if err != nil {
-			return err
-		}
-		c.target = target
+	if err := c.prepareTarget(hasFallback); err != nil {
+		return err
 	}
 	if err := c.follow(h); err != nil {
 		return err
@@ -93,9 +85,37 @@ func (c *Change) run(h *host.Snapshot, hasFallback bool) error {
 	return nil
 }
 
+// prepareTarget keeps the current generation, amends it, or builds the next.
+func (c *Change) prepareTarget(hasFallback bool) error {
+	if !c.needsGeneration(hasFallback) {
+		if !c.Reloaded {
+			return nil
+		}
+		if amendment := planAmendment(c.plan.current, c.path.committed, c.plan.rules); amendment != nil {
+			if err := c.beforeStep("amend the zones"); err != nil {
+				return err
+			}
+			c.amendment = amendment
+			return amendment.begin()
+		}
+	}
+	// Building discards the pins of a change that did not finish, and Undo may need its programs.
+	c.holdAttachedPrograms()
+	if err := c.beforeStep("load the program"); err != nil {
+		return err
+	}
+	c.path.tidied = false
+	target, err := c.path.build(c.plan.rules, hasFallback, c.predecessors(hasFallback))
+	if err == nil {
+		c.target = target
+	}
+	return err
+}
+
+// needsGeneration reports whether the current one will not do, whatever the Ruleset.
 func (c *Change) needsGeneration(hasFallback bool) bool {
 	current := c.plan.current
-	if c.Reloaded || !current.isOwn() || current.HasFallback != hasFallback || !allPinned(c.path.pin(lastingDir), lastingPinNames()) {
+	if current.Amending || !current.isOwn() || current.HasFallback != hasFallback || !allPinned(c.path.pin(lastingDir), lastingPinNames()) {
 		return true
 	}
 	if current.NoConntrack != "" && !current.ConntrackRefused && findConntrack() == nil {

@@ -17,7 +17,11 @@ func (c *Change) Commit() error {
 	if err := c.beforeStep("publish the pins"); err != nil {
 		return err
 	}
-	if c.target != c.plan.current {
+	if c.amendment != nil {
+		if err := c.amendment.finish(); err != nil {
+			return err
+		}
+	} else if c.target != c.plan.current {
 		if err := c.target.stopDeferring(); err != nil {
 			return err
 		}
@@ -25,6 +29,7 @@ func (c *Change) Commit() error {
 	if err := c.target.publish(p.pin(currentDir)); err != nil {
 		return fmt.Errorf("publish the pins: %w", err)
 	}
+	p.committed = c.plan.rules
 	err := c.beforeStep("clear the old pins")
 	if err != nil {
 		return err
@@ -49,6 +54,9 @@ func (c *Change) Undo() (err error) {
 	defer c.close()
 	if c.target == c.plan.current && !c.Reloaded {
 		return nil
+	}
+	if c.amendment != nil {
+		err = c.amendment.undo()
 	}
 	for _, a := range c.switched {
 		if old := c.programs[a.program]; old == nil {

@@ -21,11 +21,12 @@ const guardedPort = 10255
 // fixture is a Path in a namespace of its own.
 type fixture struct {
 	*Path
-	ns *lab.Namespace
+	ns          *lab.Namespace
+	hasFallback bool
 }
 
 func newFixture(t testing.TB, ns *lab.Namespace) *fixture {
-	return &fixture{New(labtest.BPFFS(t), "test"), ns}
+	return &fixture{Path: New(labtest.BPFFS(t), "test"), ns: ns}
 }
 
 func setOf(prefixes ...string) addrset.Set {
@@ -65,7 +66,7 @@ func (f *fixture) switchTo(rs *policy.Ruleset, h *host.Snapshot) (err error) {
 			return err
 		}
 	}
-	change, err := f.Switch(layer.Want{Ruleset: rs, Host: h}, false, noStep)
+	change, err := f.Switch(layer.Want{Ruleset: rs, Host: h}, f.hasFallback, noStep)
 	if err != nil {
 		return err
 	}
@@ -90,12 +91,14 @@ func (f *fixture) read(t testing.TB, rs *policy.Ruleset) Reading {
 	return reading
 }
 
-// judge loads a Ruleset for a node that has the lower half of all addresses, and returns a function
-// that runs a frame through one of its programs.
+// wideHost is a node that has the lower half of all addresses.
+var wideHost = &host.Snapshot{Local: []netip.Prefix{
+	netip.MustParsePrefix("0.0.0.0/1"), netip.MustParsePrefix("::/1"), netip.MustParsePrefix("10.0.0.5/32"), netip.MustParsePrefix("2001:db8::5/128"),
+}}
+
+// judge loads a Ruleset for wideHost, and returns a function that runs a frame through one of its programs.
 func (f *fixture) judge(t testing.TB, rs *policy.Ruleset) func(hook policy.FastPath, frame []byte) (dropped bool, err error) {
-	h := &host.Snapshot{Local: []netip.Prefix{netip.MustParsePrefix("0.0.0.0/1"), netip.MustParsePrefix("::/1")}}
-	h.Local = append(h.Local, netip.MustParsePrefix("10.0.0.5/32"), netip.MustParsePrefix("2001:db8::5/128"))
-	labtest.Check(t, f.ns.Do(func() error { return f.switchTo(rs, h) }))
+	labtest.Check(t, f.ns.Do(func() error { return f.switchTo(rs, wideHost) }))
 	// A test run arrives on loopback, which has to count as Ethernet for the parser's shortcut to be tried.
 	loopback := ethernetDevicesOf([]*host.Interface{{Index: 1, Ethernet: true}})
 	labtest.Check(t, loopback.write(readGeneration(f.pin(currentDir)), bpfMapEthernetDevices))

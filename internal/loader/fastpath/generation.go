@@ -22,6 +22,11 @@ const labelNote = "label"
 
 var programNames = map[policy.FastPath]string{policy.TC: bpfProgPortguardTc, policy.XDP: bpfProgPortguardXdp}
 
+// changingMaps names the maps of a generation that are pinned, because they change while it runs.
+var changingMaps = []string{
+	bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices, bpfMapAmendments, bpfMapAmendedEndings,
+}
+
 // label describes a generation. Later layouts add fields and change none.
 type label struct {
 	Layout      int    `json:"layout"`
@@ -36,9 +41,13 @@ type label struct {
 	ConntrackRefused bool `json:"conntrackRefused,omitempty"`
 	// NoXDP says why the kernel refused the XDP program.
 	NoXDP string `json:"noXdp,omitempty"`
+	// TakesAmendments is set if the programs look for amendments.
+	TakesAmendments bool `json:"takesAmendments,omitempty"`
+	// Amending is set while the programs may admit more than Ruleset does.
+	Amending bool `json:"amending,omitempty"`
 }
 
-// generation is one Ruleset, loaded and pinned. Only its maps of the host ever change.
+// generation is one Ruleset, loaded and pinned. Only its amendments and its maps of the host ever change.
 type generation struct {
 	label
 	dir string
@@ -58,7 +67,7 @@ func (g *generation) isOwn() bool {
 	if g.Layout != layoutVersion || g.Object != objectDigest() {
 		return false
 	}
-	pins := slices.Clone(hostMaps)
+	pins := slices.Clone(changingMaps)
 	for hook := range g.Programs {
 		pins = append(pins, programNames[hook])
 	}
@@ -98,7 +107,7 @@ func (g *generation) refusal(hook policy.FastPath, ifindex int) string {
 func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[policy.FastPath]*ebpf.Program) (*generation, error) {
 	g := &generation{dir: p.pin(nextDir), label: label{
 		Layout: layoutVersion, Object: objectDigest(), Ruleset: rs.Digest(), HasFallback: hasFallback,
-		Programs: map[policy.FastPath]ebpf.ProgramID{},
+		Programs: map[policy.FastPath]ebpf.ProgramID{}, TakesAmendments: hasFallback && isWorthAmending(rs),
 	}}
 	if err := errors.Join(os.RemoveAll(g.dir), os.MkdirAll(g.dir, dirMode)); err != nil {
 		return nil, fmt.Errorf("make a folder for the pins: %w", err)
@@ -112,7 +121,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[poli
 	if err := p.openLasting(t); err != nil {
 		return nil, err
 	}
-	for _, name := range hostMaps {
+	for _, name := range changingMaps {
 		if err := t.pinNew(name, filepath.Join(g.dir, name)); err != nil {
 			return nil, err
 		}
@@ -123,7 +132,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[poli
 	}
 	settings := bpfSettings{
 		HiddenPortsCounter: counters[policy.IDOf(policy.HiddenPorts)], JiffiesPerSecond: jiffiesPerSecond(),
-		UsesVia: usesVia(rs), HasFallback: hasFallback,
+		UsesVia: usesVia(rs), HasFallback: hasFallback, TakesAmendments: g.TakesAmendments,
 	}
 	t.fillRules(rs, counters)
 	if t.fillSources(rs.Sources, &settings); t.err != nil {
@@ -132,11 +141,15 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[poli
 	if err := g.loadPrograms(t, settings, rs.FastPath, predecessors); err != nil {
 		return nil, err
 	}
+	return g, g.writeLabel()
+}
+
+func (g *generation) writeLabel() error {
 	text, err := json.Marshal(g.label)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return g, writeNote(filepath.Join(g.dir, labelNote), text)
+	return writeNote(filepath.Join(g.dir, labelNote), text)
 }
 
 // loadPrograms always loads the tc program: it serves the interfaces that refuse XDP.

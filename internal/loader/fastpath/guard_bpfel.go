@@ -13,6 +13,20 @@ import (
 	"github.com/cilium/ebpf"
 )
 
+type bpfBucket4 struct {
+	_          structs.HostLayout
+	Address    [8]uint32
+	Membership [8]uint32
+}
+
+type bpfBucket6 struct {
+	_          structs.HostLayout
+	High       [3]uint64
+	Low        [3]uint64
+	Membership [3]uint32
+	_          [4]byte
+}
+
 type bpfCount struct {
 	_       structs.HostLayout
 	Rule    uint64
@@ -109,12 +123,14 @@ type bpfSettings struct {
 	JiffiesPerSecond   uint32
 	UnusedIndexLevels  uint32
 	UnusedSearchSteps  uint32
+	Buckets            [2]uint32
 	SkipsSieve         [2]bool
+	TakesAmendments    bool
 	UsesVia            bool
 	HasConntrack       bool
 	HasFallback        bool
 	HasPredecessor     bool
-	_                  [2]byte
+	_                  [1]byte
 }
 
 type bpfSighting struct {
@@ -139,6 +155,16 @@ type bpfSourceMask struct {
 	Words [6]uint64
 }
 
+type bpfSourcePrefix struct {
+	_          structs.HostLayout
+	PrefixBits uint32
+	IpVersion  uint32
+	Address    struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+}
+
 type bpfSpan4 struct {
 	_          structs.HostLayout
 	Start      uint32
@@ -157,6 +183,10 @@ type bpfSpan6 struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	bpfMapAmendedEndings  = "amended_endings"
+	bpfMapAmendments      = "amendments"
+	bpfMapBuckets4        = "buckets4"
+	bpfMapBuckets6        = "buckets6"
 	bpfMapCounts          = "counts"
 	bpfMapDestinations    = "destinations"
 	bpfMapEthernetDevices = "ethernet_devices"
@@ -230,6 +260,10 @@ type bpfProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfMapSpecs struct {
+	AmendedEndings  *ebpf.MapSpec `ebpf:"amended_endings"`
+	Amendments      *ebpf.MapSpec `ebpf:"amendments"`
+	Buckets4        *ebpf.MapSpec `ebpf:"buckets4"`
+	Buckets6        *ebpf.MapSpec `ebpf:"buckets6"`
 	Counts          *ebpf.MapSpec `ebpf:"counts"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
@@ -277,6 +311,10 @@ func (o *bpfObjects) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfMaps struct {
+	AmendedEndings  *ebpf.Map `ebpf:"amended_endings"`
+	Amendments      *ebpf.Map `ebpf:"amendments"`
+	Buckets4        *ebpf.Map `ebpf:"buckets4"`
+	Buckets6        *ebpf.Map `ebpf:"buckets6"`
 	Counts          *ebpf.Map `ebpf:"counts"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
@@ -299,6 +337,10 @@ type bpfMaps struct {
 
 func (m *bpfMaps) Close() error {
 	return _BpfClose(
+		m.AmendedEndings,
+		m.Amendments,
+		m.Buckets4,
+		m.Buckets6,
 		m.Counts,
 		m.Destinations,
 		m.EthernetDevices,

@@ -19,9 +19,6 @@ const (
 // shortcutSlots is SHORTCUT_SLOTS in bpf/tables.h.
 const shortcutSlots = 64
 
-// hostMaps names the maps of a generation that follow the host.
-var hostMaps = []string{bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices}
-
 // shortcut is the contents of one of the program's small tables that spare it a slower lookup.
 type shortcut[V comparable] [shortcutSlots]V
 
@@ -102,7 +99,7 @@ func destinationsOf(h *host.Snapshot) map[bpfDestination]bool {
 	return entries
 }
 
-func readHostMap[K comparable, V any](g *generation, name string) (map[K]V, error) {
+func readMap[K comparable, V any](g *generation, name string) (map[K]V, error) {
 	m, err := g.openMap(name)
 	if err != nil {
 		return nil, err

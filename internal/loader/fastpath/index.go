@@ -36,14 +36,17 @@ type index struct {
 	mostSearched uint32
 }
 
-func indexOf(ipv4, ipv6 partition) *index {
-	partitions := [...]partition{ipv4, ipv6}
-	ix := &index{nodes: make([]bpfIndexNode, 2*len(partitions))}
-	for family, p := range partitions {
-		ix.fill(family, p.starts, 0, len(p.starts), 1)
-		ix.nodes[len(partitions)+family] = ix.addSieve(p)
-	}
+// newIndex returns one with only the sieves.
+func newIndex(ipv4, ipv6 partition) *index {
+	ix := &index{}
+	ix.nodes = []bpfIndexNode{{}, {}, ix.addSieve(ipv4), ix.addSieve(ipv6)}
 	return ix
+}
+
+func (ix *index) addSpans(ipv4, ipv6 partition) {
+	for root, p := range []partition{ipv4, ipv6} {
+		ix.fill(root, p.starts, 0, len(p.starts), 1)
+	}
 }
 
 // addSieve marks the slots of a fine node in which a member lies.
@@ -101,16 +104,13 @@ func nodeFor(starts []addrset.Addr, slotBits int) bpfIndexNode {
 	outliers := min(len(starts)/outlierShare, maxOutliers)
 	base, top := starts[outliers], starts[len(starts)-1-outliers]
 	width := top.Minus(base)
-
-	node := bpfIndexNode{BaseHigh: base.Hi, BaseLow: base.Lo}
 	if width.Hi != 0 {
-		shift := max(bits.Len64(width.Hi)-slotBits, 0)
-		node.Shift, node.LastSlot = uint32(64+shift), uint32(width.Hi>>shift)
-	} else {
-		shift := max(bits.Len64(width.Lo)-slotBits, 0)
-		node.Shift, node.LastSlot = uint32(shift), uint32(width.Lo>>shift)
+		// With a low half of zero, the program's subtraction never borrows, which the processor can predict.
+		shift := max(bits.Len64(top.Hi-base.Hi)-slotBits, 0)
+		return bpfIndexNode{BaseHigh: base.Hi, Shift: uint32(64 + shift), LastSlot: uint32((top.Hi - base.Hi) >> shift)}
 	}
-	return node
+	shift := max(bits.Len64(width.Lo)-slotBits, 0)
+	return bpfIndexNode{BaseHigh: base.Hi, BaseLow: base.Lo, Shift: uint32(shift), LastSlot: uint32(width.Lo >> shift)}
 }
 
 // slotOf is slot_in of bpf/sources.h, counted from the node's first slot.

@@ -1,8 +1,10 @@
 package fastpath
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"portguard/internal/addrset"
@@ -33,6 +35,10 @@ func zoneShapes() map[string][]addrset.Set {
 		"extremes":   {setOf("0.0.0.0/32", "255.255.255.255/32", "::/128", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128", "0:0:0:1::/128")},
 		"scattered":  {scatter(rng, "0.0.0.0/0", 3000, 12), scatter(rng, "::/0", 3000, 100)},
 		"sieved":     {scatter(rng, "64.0.0.0/2", sievedSpans, 6), scatter(rng, "2000::/12", sievedSpans, 96), setOf("100.0.0.0/8", "ff00::/8")},
+		"hashed": {
+			scatter(rng, "64.0.0.0/2", hashedSingles, 0), scatter(rng, "2000::/12", hashedSingles, 0), setOf("64.0.0.0/4", "2000::/14"),
+			scatter(rng, "10.0.0.0/20", 2000, 0), scatter(rng, "10.0.0.0/20", 2000, 0), scatter(rng, "::/116", 2000, 0), scatter(rng, "::/116", 2000, 1),
+		},
 		"packed with outliers": {
 			scatter(rng, "10.1.0.0/16", 5000, 0), scatter(rng, "fd00::/112", 5000, 0),
 			setOf("1.0.0.0/8", "192.168.0.0/16", "2001:db8::/32", "fe80::/10"),
@@ -52,26 +58,18 @@ func sourcesOf(sets []addrset.Set) (sources []policy.Source) {
 }
 
 func TestProgramFindsMembersAtEveryEdge(t *testing.T) {
-	spansTried := effort(100)
 	f := newFixture(t, labtest.Namespace(t))
 	for name, sets := range zoneShapes() {
 		// Every other source is allowed, so that a wrong membership shows as well as a wrong span.
-		rs := guarding(policy.TC, addrset.Set{})
-		rs.Sources, rs.Rules[0].Sources = sourcesOf(sets), nil
-		for i := len(sets) - 1; i >= 0; i -= 2 {
-			rs.Rules[0].Sources = append(rs.Rules[0].Sources, i)
-		}
-		run := f.judge(t, rs)
-		for _, set := range append(sets, setOf("0.0.0.0/1", "8000::/1")) {
-			n := 0
-			for first, last := range set.Ranges() {
-				if n++; n%max(set.Len()/spansTried, 1) != 0 && n != 1 && n != set.Len() {
-					continue
-				}
-				for _, ip := range []netip.Addr{first.Prev(), first, last, last.Next()} {
-					if !ip.IsValid() {
-						continue
-					}
+		for firstAllowed := range min(len(sets), 2) {
+			rs := guarding(policy.TC, addrset.Set{})
+			rs.Sources, rs.Rules[0].Sources = sourcesOf(sets), nil
+			for i := firstAllowed; i < len(sets); i += 2 {
+				rs.Rules[0].Sources = append(rs.Rules[0].Sources, i)
+			}
+			run := f.judge(t, rs)
+			for _, set := range append(sets, setOf("0.0.0.0/1", "8000::/1")) {
+				for _, ip := range edgesOf(set, effort(100)) {
 					want := rs.Judge(policy.Packet{Source: ip, Protocol: policy.UDP, Port: guardedPort}).Action == policy.Drop
 					if got, err := run(policy.TC, udpFrame(ip, 0)); err != nil || got != want {
 						t.Fatalf("%s: %v dropped = %v (%v), want %v", name, ip, got, err, want)
@@ -82,11 +80,23 @@ func TestProgramFindsMembersAtEveryEdge(t *testing.T) {
 	}
 }
 
+// edgesOf returns the addresses on both sides of both ends of about so many of the set's spans.
+func edgesOf(set addrset.Set, spans int) (edges []netip.Addr) {
+	n := 0
+	for first, last := range set.Ranges() {
+		if n++; n%max(set.Len()/spans, 1) == 0 || n == 1 || n == set.Len() {
+			edges = append(edges, first.Prev(), first, last, last.Next())
+		}
+	}
+	return slices.DeleteFunc(edges, func(ip netip.Addr) bool { return !ip.IsValid() })
+}
+
 func TestIndexLeavesFewSpansToSearch(t *testing.T) {
 	for name, sets := range zoneShapes() {
 		sources, numbering := sourcesOf(sets), newMemberships()
 		ipv4, ipv6 := partitionOf(sources, addrset.IPv4, numbering), partitionOf(sources, addrset.IPv6, numbering)
-		ix := indexOf(ipv4, ipv6)
+		ix := newIndex(ipv4, ipv6)
+		ix.addSpans(ipv4, ipv6)
 		for _, slot := range ix.slots {
 			if slot.Count > maxSearched {
 				t.Errorf("%s: a slot holds %d spans", name, slot.Count)
@@ -94,6 +104,32 @@ func TestIndexLeavesFewSpansToSearch(t *testing.T) {
 		}
 		if spans := len(ipv4.starts) + len(ipv6.starts); len(ix.slots) > 3*spans {
 			t.Errorf("%s: %d slots for %d spans", name, len(ix.slots), spans)
+		}
+	}
+}
+
+func TestSinglesThatFindNoBucketStaySpans(t *testing.T) {
+	sets := zoneShapes()["hashed"]
+	for _, family := range addrset.Families {
+		whole, rest := partitionOf(sourcesOf(sets), family, newMemberships()), partitionOf(sourcesOf(sets), family, newMemberships())
+		rng, taken := rand.New(rand.NewPCG(4, 4)), map[addrset.Addr]uint32{}
+		rest.moveSingles(func(addr addrset.Addr, membership uint32) bool {
+			if rng.IntN(4) > 0 {
+				taken[addr] = membership
+			}
+			return taken[addr] != 0
+		})
+		if len(taken) < hashedSingles/2 || len(rest.starts) > len(whole.starts)-len(taken) {
+			t.Errorf("%d singles were taken, and %d of %d spans are left", len(taken), len(rest.starts), len(whole.starts))
+		}
+		for i, start := range whole.starts {
+			span, startsOne := slices.BinarySearchFunc(rest.starts, start, addrset.Addr.Compare)
+			if !startsOne {
+				span--
+			}
+			if got := cmp.Or(taken[start], rest.membership[span]); got != whole.membership[i] {
+				t.Fatalf("%v has membership %d, want %d", start.IP(family), got, whole.membership[i])
+			}
 		}
 	}
 }

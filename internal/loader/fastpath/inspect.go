@@ -15,7 +15,7 @@ type Reading struct {
 	layer.Reading
 	// Unavailable says why there can be no fast path; it is empty if there can.
 	Unavailable string
-	// Unfinished is set if a change has left pins that it did not get to publish.
+	// Unfinished is set if a change was cut off half way.
 	Unfinished bool
 	// Lag says what has changed on the host since the fast path was last brought in step.
 	Lag []string
@@ -60,7 +60,7 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 	current := pl.current
 	r := Reading{NoConntrack: current.NoConntrack, Defers: current.HasFallback}
 	r.Present, r.Digest = current.Ruleset != "" || pl.found.anyAttached(), current.Ruleset
-	r.Unfinished, r.Unavailable = allPinned(p.dir, []string{nextDir}), readNote(p.pin(refusalNote))
+	r.Unfinished, r.Unavailable = current.Amending || allPinned(p.dir, []string{nextDir}), readNote(p.pin(refusalNote))
 	if err := p.probe(); err != nil {
 		r.Unavailable = err.Error()
 	}
@@ -138,7 +138,7 @@ func (p *Path) lag(pl *plan, h *host.Snapshot) (lag []string) {
 	if p.hasFollowed(pl.current, h) {
 		return lag
 	}
-	held, err := readHostMap[bpfDestination, bool](pl.current, bpfMapDestinations)
+	held, err := readMap[bpfDestination, bool](pl.current, bpfMapDestinations)
 	if err != nil || !maps.Equal(held, destinationsOf(h)) {
 		lag = append(lag, "this node's addresses have changed since the fast path was told of them")
 	}

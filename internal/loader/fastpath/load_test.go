@@ -29,6 +29,7 @@ func largest() *policy.Ruleset {
 		})
 	}
 	rs.Rules[0].Sources = []int{policy.MaxSources - 2}
+	rs.Sources[0].Members = largeZone()
 	return rs
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"portguard/internal/host"
 	"portguard/internal/loader/layer"
+	"portguard/internal/policy"
 )
 
 // Path is the fast path of one network namespace. It implements layer.Layer.
@@ -29,6 +30,8 @@ type Path struct {
 		program ebpf.ProgramID
 		host    *host.Snapshot
 	}
+	// committed is the Ruleset of the last change, against which the next one's amendments are worked out.
+	committed *policy.Ruleset
 	// tidied is set while the lasting maps are known to hold nothing for other rules or layouts.
 	tidied bool
 	// refused is set once the kernel has refused the program; it would do so again.
@@ -56,6 +59,7 @@ func (p *Path) Program() (*ebpf.Program, error) {
 func (p *Path) Retire() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.committed = nil
 	h, err := host.Read()
 	if err != nil {
 		return err

@@ -21,7 +21,7 @@ func (p *Path) plan(want layer.Want) (*plan, error) {
 	pl := &plan{selection: selectInterfaces(want.Ruleset, want.Host), current: readGeneration(p.pin(currentDir))}
 	if pl.current.isOwn() {
 		// A writer may have just replaced the generation; an empty map then errs towards "new".
-		pl.covered, _ = readHostMap[uint32, bpfInterface](pl.current, bpfMapInterfaces)
+		pl.covered, _ = readMap[uint32, bpfInterface](pl.current, bpfMapInterfaces)
 	}
 	var err error
 	// A node has hundreds of per-pod links, so they are looked at only if a policy has named them.
@@ -71,6 +71,9 @@ func (pl *plan) entries(hasFallback bool) map[uint32]bpfInterface {
 
 // damage says what has happened to the current generation's attachments.
 func (pl *plan) damage() (damage []string) {
+	if pl.current.Amending {
+		damage = append(damage, "a change to the fast path's zones did not finish")
+	}
 	for _, iface := range pl.interfaces {
 		found := pl.found.interfaces[iface.Index]
 		if len(found.ours) == 0 && pl.wasCovered(iface) && pl.current.refusal(policy.TC, iface.Index) == "" {

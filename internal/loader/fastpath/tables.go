@@ -59,6 +59,10 @@ func (t *tables) fillRules(rs *policy.Ruleset, counters map[policy.RuleID]uint32
 func (t *tables) fillSources(sources []policy.Source, settings *bpfSettings) {
 	numbering := newMemberships()
 	ipv4, ipv6 := partitionOf(sources, addrset.IPv4, numbering), partitionOf(sources, addrset.IPv6, numbering)
+	// The sieves stand in front of the buckets too, so they are made while the partitions are whole.
+	ix := newIndex(ipv4, ipv6)
+	settings.SkipsSieve = [...]bool{len(ipv4.starts) < sievedSpans, len(ipv6.starts) < sievedSpans}
+	settings.Buckets = [...]uint32{fillBuckets[bpfBucket4](t, bpfMapBuckets4, &ipv4), fillBuckets[bpfBucket6](t, bpfMapBuckets6, &ipv6)}
 	fillArray(t, bpfMapSpans4, len(ipv4.starts), func(spans []bpfSpan4) {
 		for i, start := range ipv4.starts {
 			spans[i] = bpfSpan4{Start: uint32(start.Lo), Membership: ipv4.membership[i]}
@@ -69,9 +73,8 @@ func (t *tables) fillSources(sources []policy.Source, settings *bpfSettings) {
 			spans[i] = bpfSpan6{StartHigh: start.Hi, StartLow: start.Lo, Membership: ipv6.membership[i]}
 		}
 	})
-	ix := indexOf(ipv4, ipv6)
+	ix.addSpans(ipv4, ipv6)
 	settings.UnusedIndexLevels, settings.UnusedSearchSteps = uint32(maxIndexDepth-ix.depth), uint32(maxSearchSteps-bits.Len32(ix.mostSearched-1))
-	settings.SkipsSieve = [...]bool{len(ipv4.starts) < sievedSpans, len(ipv6.starts) < sievedSpans}
 	copyArray(t, bpfMapSieveBits, ix.sieveBits)
 	copyArray(t, bpfMapIndexNodes, ix.nodes)
 	copyArray(t, bpfMapIndexSlots, ix.slots)
