@@ -140,6 +140,8 @@ func newLayout(in inputs, earlier *layout) *layout {
 
 // addDispatch sends each guarded port to the chain of its rule. Other packets leave after one lookup.
 func (l *layout) addDispatch(main *chain, rs *policy.Ruleset) {
+	const directPorts = 4
+	direct := 0
 	var guarded []policy.PortRange
 	branches := map[policy.Protocol][]branch{}
 	for _, r := range rs.Rules {
@@ -150,6 +152,13 @@ func (l *layout) addDispatch(main *chain, rs *policy.Ruleset) {
 		for _, ports := range r.Ports {
 			if !ports.Protocol.HasPorts() {
 				main.add(r.Name, isProtocol(ports.Protocol), decide)
+				continue
+			}
+			// A single UDP port is usually an overlay's, with all the pods' traffic. The kernel compares a port
+			// inline, so a few such rules cost other packets next to nothing.
+			if ports.Protocol == policy.UDP && ports.First == ports.Last && direct < directPorts {
+				main.add(r.Name, destinationPort(), equals(portKey(ports.First)...), isProtocol(policy.UDP), decide)
+				direct++
 				continue
 			}
 			guarded = append(guarded, ports)

@@ -44,9 +44,11 @@ func (l *layout) addSearch(name string, field code, fanOut int, branches []branc
 	}
 }
 
-// A zone of up to largestPiece spans is one set. A larger one is cut into pieces, a set each,
-// so that a change rewrites one piece, and because the time to list a set grows with the square of its size.
+// A zone of up to largestUncut spans, such as a cluster of 5,000 nodes, is one set: that is quickest for packets.
+// A larger one is cut into pieces, a set each, so that a change rewrites one piece, and because the time to
+// list a set grows with the square of its size.
 const (
+	largestUncut  = 6144
 	smallestPiece = 512
 	largestPiece  = 2048
 )
@@ -67,9 +69,9 @@ type zoneKey struct {
 // a member that comes or goes then moves no cut but its own.
 func cutZone(label string, f family, spans []addrset.Span) []piece {
 	var pieces []piece
-	for len(spans) > 0 {
+	for cut := len(spans) > largestUncut; len(spans) > 0; {
 		end := len(spans)
-		if end > largestPiece {
+		if cut && end > largestPiece {
 			for end = smallestPiece; end < largestPiece && !startsPiece(spans[end].First); {
 				end++
 			}

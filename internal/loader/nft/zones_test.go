@@ -29,7 +29,7 @@ func scattered(size int) addrset.Set {
 }
 
 func TestLargeZoneLoadsWhole(t *testing.T) {
-	n, zone := newNode(t), scattered(2*largestPiece+scaled(20_000))
+	n, zone := newNode(t), scattered(largestUncut+scaled(20_000))
 	n.apply(sampleWith(zone))
 	for first, last := range zone.Ranges() {
 		n.send(udp(first.String(), guardedPort), udp(last.String(), guardedPort))
@@ -51,7 +51,7 @@ func TestLargeZoneLoadsWhole(t *testing.T) {
 }
 
 func TestOneMemberRewritesOnePiece(t *testing.T) {
-	n, zone := newNode(t), scattered(2*largestPiece+scaled(20_000))
+	n, zone := newNode(t), scattered(largestUncut+scaled(20_000))
 	n.apply(sampleWith(zone))
 	before := n.survey().sets
 	n.expect(policy.Drop, udp("40.0.0.1", guardedPort))
@@ -141,7 +141,7 @@ func TestReloadsNeitherLeakNorLose(t *testing.T) {
 		return nil
 	})
 	for i := range scaled(30) {
-		want := sampleWith(scattered(500 + i%2*largestPiece + i))
+		want := sampleWith(scattered(500 + i%2*largestUncut + i))
 		rule := &want.Ruleset.Rules[0]
 		rule.Ports = append(rule.Ports, port(policy.UDP, uint16(20000+i)))
 		n.apply(want)
