@@ -95,6 +95,14 @@ The exit status is 0 for yes or done, 1 for no, and 2 when it could not be done.
 	completeWith(root, "fallback", "nftables", "none")
 
 	root.AddCommand(a.commands()...)
+	root.InitDefaultHelpCmd()
+	if help, _, err := root.Find([]string{"help"}); err == nil {
+		// By itself, cobra reports an unknown topic and then succeeds.
+		help.Args = func(_ *cobra.Command, topic []string) error {
+			_, _, err := root.Find(topic)
+			return err
+		}
+	}
 	return root
 }
 
