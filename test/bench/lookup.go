@@ -132,8 +132,7 @@ func loadLookups(z *zone, built map[string]*ebpf.Map) (*ebpf.Collection, error) 
 	if err = errors.Join(err, spec.Variables[lookupVarSettings].Set(settings)); err != nil {
 		return nil, err
 	}
-	bits := byFamily[uint32](z.family, 32, 128)
-	spec.Maps[lookupMapTrie].KeySize = 4 + bits/8
+	spec.Maps[lookupMapTrie].KeySize = 4 + byFamily[uint32](z.family, 4, 16)
 	if err := spec.Variables[lookupVarIpVersion].Set(byFamily[uint8](z.family, 4, 6)); err != nil {
 		return nil, err
 	}
@@ -142,7 +141,7 @@ func loadLookups(z *zone, built map[string]*ebpf.Map) (*ebpf.Collection, error) 
 		return nil, err
 	}
 	for _, member := range z.members {
-		key := append(binary.NativeEndian.AppendUint32(nil, bits), member.IP(z.family).AsSlice()...)
+		key := append(binary.NativeEndian.AppendUint32(nil, uint32(z.prefixAt(member).Bits())), member.IP(z.family).AsSlice()...)
 		if err := programs.Maps[lookupMapTrie].Put(key, uint32(1)); err != nil {
 			programs.Close()
 			return nil, err

@@ -103,7 +103,7 @@ func parseFlags(args []string) (*bench, error) {
 	choose(flags, "guards", &b.guards, guards, func(g guard) string { return g.name })
 	choose(flags, "workloads", &b.workloads, workloads, func(w workload) string { return w.name })
 	choose(flags, "families", &b.families, addrset.Families[:], familyName)
-	choose(flags, "sizes", &b.sizes, []int{10, 1000, packedSize, 10_000, 100_000, 1_000_000}, func(n int) string { return fmt.Sprint(n) })
+	choose(flags, "sizes", &b.sizes, []int{10, 1000, packedSize, 10_000, 100_000, wideSize, 1_000_000}, func(n int) string { return fmt.Sprint(n) })
 	b.sizes = nil
 	flags.IntVar(&b.rounds, "rounds", 12, "how often to measure each figure; the best counts")
 	flags.IntVar(&b.packets, "packets", 8192, "packets in one round")

@@ -15,13 +15,15 @@ import (
 const (
 	// packedSize is the one zone that lies inside a single /16 or /64, as a cluster's nodes do.
 	packedSize = 5000
+	// wideSize is the one zone of prefixes wider than an address: /24 to /31, or /48 to /62.
+	wideSize = 120_000
 	// poolSize is how many sources take turns.
 	poolSize = 1 << 16
 
 	kubeletPort, etcdPort, overlayPort, openPort = 10255, 2379, 8472, 9999
 )
 
-var zoneSizes = []int{10, 1000, packedSize, 100_000, 1_000_000}
+var zoneSizes = []int{10, 1000, packedSize, 100_000, wideSize, 1_000_000}
 
 // shape is a zone's family and number of prefixes.
 type shape struct {
@@ -32,10 +34,7 @@ type shape struct {
 func (s shape) String() string { return familyName(s.family) + ", " + s.sizeName() }
 
 func (s shape) sizeName() string {
-	if s.size == packedSize {
-		return withCommas(s.size) + " packed"
-	}
-	return withCommas(s.size)
+	return withCommas(s.size) + map[int]string{packedSize: " packed", wideSize: " wide"}[s.size]
 }
 
 // byFamily picks what belongs to the family.
@@ -57,11 +56,24 @@ func (s shape) randomAddress(random *rand.Rand, odd uint64) addrset.Addr {
 	if s.size == packedSize {
 		a = byFamily(s.family, addrset.Addr{Lo: 32<<24 + a.Lo&0xffff}, addrset.Addr{Hi: 0x2a00 << 48, Lo: a.Lo})
 	}
+	if s.size == wideSize {
+		// It is the /24 or /48 that is odd or even.
+		return byFamily(s.family, addrset.Addr{Lo: a.Lo&^0x1ff | odd<<8}, addrset.Addr{Hi: a.Hi&^0x1ffff | odd<<16})
+	}
 	a.Lo = a.Lo&^1 | odd
 	return a
 }
 
-// zone is a set of single addresses, with a policy file that allows it.
+// prefixAt returns the zone's entry that starts at a member.
+func (s shape) prefixAt(member addrset.Addr) netip.Prefix {
+	ip := member.IP(s.family)
+	if s.size == wideSize {
+		return netip.PrefixFrom(ip, byFamily(s.family, 24+int(member.Lo>>9%8), 48+2*int(member.Hi>>17%8)))
+	}
+	return single(ip)
+}
+
+// zone is a set of prefixes, each given by its first address, with a policy file that allows it.
 type zone struct {
 	shape
 	members []addrset.Addr
@@ -113,7 +125,13 @@ func newZone(s shape, dir string) (*zone, error) {
 func (z *zone) list(before, after string) []byte {
 	var text []byte
 	for _, a := range z.members {
-		text = append(a.IP(z.family).AppendTo(append(text, before...)), after...)
+		text = append(text, before...)
+		if prefix := z.prefixAt(a); prefix.IsSingleIP() {
+			text = prefix.Addr().AppendTo(text)
+		} else {
+			text = prefix.AppendTo(text)
+		}
+		text = append(text, after...)
 	}
 	return text
 }
