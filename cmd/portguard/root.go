@@ -97,6 +97,7 @@ The exit status is 0 for yes or done, 1 for no, and 2 when it could not be done.
 	root.AddCommand(a.commands()...)
 	root.InitDefaultHelpCmd()
 	if help, _, err := root.Find([]string{"help"}); err == nil {
+		help.Example = "  portguard help apply"
 		// By itself, cobra reports an unknown topic and then succeeds.
 		help.Args = func(_ *cobra.Command, topic []string) error {
 			_, _, err := root.Find(topic)

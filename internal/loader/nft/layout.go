@@ -138,12 +138,15 @@ func newLayout(in inputs, earlier *layout) *layout {
 	return l
 }
 
+// directPorts is how many single UDP ports get a rule ahead of the search. Such a port is usually an overlay's,
+// with all the pods' traffic. The kernel compares a port inline, so other packets pay next to nothing.
+const directPorts = 4
+
 // addDispatch sends each guarded port to the chain of its rule. Other packets leave after one lookup.
 func (l *layout) addDispatch(main *chain, rs *policy.Ruleset) {
-	const directPorts = 4
 	direct := 0
 	var guarded []policy.PortRange
-	branches := map[policy.Protocol][]branch{}
+	branches := map[policy.Protocol][]portBranch{}
 	for _, r := range rs.Rules {
 		if !r.Guards() {
 			continue
@@ -154,15 +157,13 @@ func (l *layout) addDispatch(main *chain, rs *policy.Ruleset) {
 				main.add(r.Name, isProtocol(ports.Protocol), decide)
 				continue
 			}
-			// A single UDP port is usually an overlay's, with all the pods' traffic. The kernel compares a port
-			// inline, so a few such rules cost other packets next to nothing.
 			if ports.Protocol == policy.UDP && ports.First == ports.Last && direct < directPorts {
 				main.add(r.Name, destinationPort(), equals(portKey(ports.First)...), isProtocol(policy.UDP), decide)
 				direct++
 				continue
 			}
 			guarded = append(guarded, ports)
-			branches[ports.Protocol] = append(branches[ports.Protocol], branch{portKey(ports.First), portKey(ports.Last), decide, r.Name})
+			branches[ports.Protocol] = append(branches[ports.Protocol], portBranch{ports, decide, r.Name})
 		}
 	}
 	if len(guarded) == 0 {
@@ -173,7 +174,7 @@ func (l *layout) addDispatch(main *chain, rs *policy.Ruleset) {
 	for _, protocol := range portProtocols {
 		if len(branches[protocol]) > 0 {
 			byPort.add("", isProtocol(protocol), goTo(portsOf(protocol)))
-			l.addSearch(portsOf(protocol), destinationPort(), portFanOut, branches[protocol])
+			l.addPortSearch(portsOf(protocol), branches[protocol])
 		}
 	}
 }

@@ -107,16 +107,12 @@ func (l *layout) addMembers(source policy.Source, f family) code {
 		zone = cutZone(label, f, source.Members.Spans(f.Family))
 	}
 	l.zones[key] = zone
-	var branches []branch
-	for _, p := range zone {
-		branches = append(branches, branch{first: p.first, last: p.last, action: join(f.loadSource(), in(l.use(p.set)), accept())})
-	}
-	if len(branches) == 1 {
-		return join(f.matches(), branches[0].action)
+	if len(zone) == 1 {
+		return l.admit(f, zone[0])
 	}
 	unique := sha256.Sum256([]byte(source.Name))
 	search := fmt.Sprintf("%s_%x", label, unique[:8])
-	l.addSearch(search, f.source(), addressFanOut, branches)
+	l.addPieceSearch(search, f, zone)
 	return join(f.matches(), jump(search))
 }
 

@@ -29,7 +29,7 @@ func scattered(size int) addrset.Set {
 }
 
 func TestLargeZoneLoadsWhole(t *testing.T) {
-	n, zone := newNode(t), scattered(largestUncut+scaled(20_000))
+	n, zone := newNode(t), scattered(largestPiece+scaled(20_000))
 	n.apply(sampleWith(zone))
 	for first, last := range zone.Ranges() {
 		n.send(udp(first.String(), guardedPort), udp(last.String(), guardedPort))
@@ -50,8 +50,24 @@ func TestLargeZoneLoadsWhole(t *testing.T) {
 	}
 }
 
+func TestTheDeepestSearchesFitInTheKernel(t *testing.T) {
+	var zone addrset.Builder
+	for i := range uint64(scaled(policy.MaxPrefixes)) {
+		zone.AddAddr(addrset.Addr{Lo: 32<<24 + 2*i}.IP(addrset.IPv4))
+	}
+	n, want := newNode(t), sampleWith(zone.Set())
+	rule := &want.Ruleset.Rules[0]
+	for i := range uint16(portFanOut*portFanOut*portFanOut + directPorts + 1) {
+		rule.Ports = append(rule.Ports, port(policy.UDP, 20000+2*i))
+	}
+	n.apply(want)
+	last := rule.Ports[len(rule.Ports)-1].First
+	n.expect(policy.Pass, udp("32.0.0.0", last))
+	n.expect(policy.Drop, udp("32.0.0.1", last))
+}
+
 func TestOneMemberRewritesOnePiece(t *testing.T) {
-	n, zone := newNode(t), scattered(largestUncut+scaled(20_000))
+	n, zone := newNode(t), scattered(largestPiece+scaled(20_000))
 	n.apply(sampleWith(zone))
 	before := n.survey().sets
 	n.expect(policy.Drop, udp("40.0.0.1", guardedPort))
@@ -141,7 +157,7 @@ func TestReloadsNeitherLeakNorLose(t *testing.T) {
 		return nil
 	})
 	for i := range scaled(30) {
-		want := sampleWith(scattered(500 + i%2*largestUncut + i))
+		want := sampleWith(scattered(500 + i%2*largestPiece + i))
 		rule := &want.Ruleset.Rules[0]
 		rule.Ports = append(rule.Ports, port(policy.UDP, uint16(20000+i)))
 		n.apply(want)
