@@ -53,6 +53,7 @@ var targets = []target{
 	cheaper("missing an outsider among wide prefixes, against the trie", lookupProgInFastPath, missOutsider, 5, lookupProgInTrie, wideSize),
 	atMost("loading both layers, against `nft -f`", applyCommand, wallTime, 1, nftCommand, 100_000),
 	{"one member more beside the zone, against the first load", runningGuard, changeBeside, runningGuard, firstLoad, []int{100_000}, 0.1, false},
+	{"the same, in elapsed time", runningGuard, elapsed(changeBeside), runningGuard, elapsed(firstLoad), []int{100_000}, 0.1, false},
 	{"the same, as an edit under the daemon, against its start", daemon, edited, daemon, startUp, []int{100_000}, 0.1, false},
 	atMost("fast-path maps, MiB", runningGuard, mapMemory, 32, "", 1_000_000),
 	atMost("the loader's peak, MiB", applyCommand, peakMemory, 512, "", 1_000_000),

@@ -3,9 +3,11 @@ package fastpath
 import (
 	"math/rand/v2"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"testing"
 
+	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/addrset"
@@ -111,6 +113,25 @@ func TestAmendmentsAgreeWithTheReference(t *testing.T) {
 			t.Fatalf("step %d: read back %+v", step, r)
 		}
 	}
+}
+
+// The fallback may hold either policy by then, and has to stay the one that decides.
+func TestRecoveryAdmitsBothPoliciesUntilItCommits(t *testing.T) {
+	a, newcomer := newAmendable(t), setOf("10.0.0.7/32")
+	next := a.with(2, newcomer)
+	a.begin(next).close()
+
+	recovery := a.begin(a.rs)
+	program := labtest.Keep(t, func() (*ebpf.Program, error) {
+		return ebpf.LoadPinnedProgram(filepath.Join(recovery.target.dir, bpfProgPortguardTc), nil)
+	})
+	a.run = func(_ policy.FastPath, frame []byte) (bool, error) {
+		code, err := lab.Get(a.ns, func() (uint32, error) { return program.Run(&ebpf.RunOptions{Data: frame}) })
+		return code == dropCodes[policy.TC], err
+	}
+	a.expect(newcomer, a.rs, next)
+	labtest.Check(t, a.ns.Do(recovery.Commit))
+	a.expect(newcomer, a.rs)
 }
 
 func TestWhatCannotBeAmendedIsBuiltAgain(t *testing.T) {

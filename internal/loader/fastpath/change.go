@@ -91,7 +91,7 @@ func (c *Change) prepareTarget(hasFallback bool) error {
 		if !c.Reloaded {
 			return nil
 		}
-		if amendment := planAmendment(c.plan.current, c.path.committed, c.plan.rules); amendment != nil {
+		if amendment := planAmendment(c.plan.current, c.path.committed, c.plan.rules); amendment != nil && !c.path.hasNext() {
 			if err := c.beforeStep("amend the zones"); err != nil {
 				return err
 			}

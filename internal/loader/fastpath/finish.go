@@ -49,14 +49,14 @@ func (c *Change) Commit() error {
 	return nil
 }
 
-// Undo puts back the programs that ran before. Repairs to the same Ruleset stay.
+// Undo puts back the programs that ran before. Repairs to the same generation stay.
 func (c *Change) Undo() (err error) {
 	defer c.close()
 	if c.target == c.plan.current && !c.Reloaded {
 		return nil
 	}
 	if c.amendment != nil {
-		err = c.amendment.undo()
+		return c.amendment.undo()
 	}
 	for _, a := range c.switched {
 		if old := c.programs[a.program]; old == nil {

@@ -91,6 +91,8 @@ func (f *fixture) read(t testing.TB, rs *policy.Ruleset) Reading {
 	return reading
 }
 
+var dropCodes = map[policy.FastPath]uint32{policy.TC: 2, policy.XDP: 1}
+
 // wideHost is a node that has the lower half of all addresses.
 var wideHost = &host.Snapshot{Local: []netip.Prefix{
 	netip.MustParsePrefix("0.0.0.0/1"), netip.MustParsePrefix("::/1"), netip.MustParsePrefix("10.0.0.5/32"), netip.MustParsePrefix("2001:db8::5/128"),
@@ -108,7 +110,6 @@ func (f *fixture) judge(t testing.TB, rs *policy.Ruleset) func(hook policy.FastP
 			return ebpf.LoadPinnedProgram(filepath.Join(f.pin(currentDir), programNames[hook]), nil)
 		})
 	}
-	dropCodes := map[policy.FastPath]uint32{policy.TC: 2, policy.XDP: 1}
 	return func(hook policy.FastPath, frame []byte) (bool, error) {
 		code, err := lab.Get(f.ns, func() (uint32, error) { return programs[hook].Run(&ebpf.RunOptions{Data: frame}) })
 		return code == dropCodes[hook], err

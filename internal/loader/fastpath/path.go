@@ -50,6 +50,9 @@ func New(bpffs, namespaceID string) *Path {
 
 func (p *Path) pin(name string) string { return filepath.Join(p.dir, name) }
 
+// hasNext reports whether a change has left a generation that it did not get to publish.
+func (p *Path) hasNext() bool { return allPinned(p.dir, []string{nextDir}) }
+
 // Program opens the tc program in use, for test runs. The caller closes it.
 func (p *Path) Program() (*ebpf.Program, error) {
 	return ebpf.LoadPinnedProgram(filepath.Join(p.pin(currentDir), bpfProgPortguardTc), nil)

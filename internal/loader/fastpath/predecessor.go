@@ -18,7 +18,7 @@ func predecessorPin(hook policy.FastPath) string { return bpfMapPredecessor + "-
 // predecessors returns, for each hook, the program of the policy that is being replaced.
 func (c *Change) predecessors(hasFallback bool) map[policy.FastPath]*ebpf.Program {
 	programs := map[policy.FastPath]*ebpf.Program{}
-	if hasFallback && c.Reloaded && c.plan.current.isOwn() {
+	if hasFallback && (c.Reloaded || c.plan.current.Amending) && c.plan.current.isOwn() {
 		for hook, id := range c.plan.current.Programs {
 			programs[hook] = c.programs[id]
 		}

@@ -137,20 +137,33 @@ func (ch *change) compareCounters(wanted *layout) {
 // some kernels publish a set's intervals a moment after the rules of the same transaction.
 // Small transactions also bound the memory of a load, and let other tools commit in between.
 func (ch *change) stage(c *conn) error {
-	// With one more piece this fits the send buffer that a user namespace allows by default.
+	for b := range ch.stagingBatches {
+		if err := c.commit(b); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// stagingBatches yields batches that fit the send buffer that a user namespace allows by default, as the largest piece does.
+func (ch *change) stagingBatches(yield func(*batch) bool) {
 	const batchSize = 256 << 10
-	var b batch
+	b := &batch{}
 	if ch.found.table == nil || ch.found.flags() != 0 {
 		b.add("add the table", unix.NFT_MSG_NEWTABLE, netlink.Create, inTable().uint32(unix.NFTA_TABLE_FLAGS, 0))
 	}
 	for _, s := range ch.newSets {
-		if s.create(&b); b.size > batchSize {
-			if err := c.commit(&b); err != nil {
-				return err
-			}
+		next := &batch{}
+		if s.create(next); b.size+next.size <= batchSize {
+			b.append(next)
+			continue
 		}
+		if !yield(b) {
+			return
+		}
+		b = next
 	}
-	return c.commit(&b)
+	yield(b)
 }
 
 // unstage takes back what stage left, after the change has failed.

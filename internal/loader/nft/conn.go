@@ -147,6 +147,10 @@ func (b *batch) add(purpose string, kind int, flags netlink.HeaderFlags, body at
 	b.size += unix.NLMSG_HDRLEN + headerSize + len(body)
 }
 
+func (b *batch) append(more *batch) {
+	b.messages, b.purposes, b.size = append(b.messages, more.messages...), append(b.purposes, more.purposes...), b.size+more.size
+}
+
 // refusal is the kernel's answer to a transaction of which it kept nothing.
 type refusal struct {
 	purpose string

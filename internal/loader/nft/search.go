@@ -11,7 +11,7 @@ import (
 )
 
 // portFanOut is the most rules in one chain of a search. The kernel nests 16 chains; the most ports
-// take 4 levels of search, and the largest zone 6.
+// take 4 levels of search, and the largest zone at most 7.
 const portFanOut = 16
 
 // portBranch is what to do with a range of ports.

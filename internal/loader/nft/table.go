@@ -56,7 +56,8 @@ func withConn(do func(*conn) error) error {
 	if err != nil {
 		return err
 	}
-	defer c.close()
+	// After a transaction, closing waits until the kernel has freed what was deleted.
+	defer func() { go c.close() }()
 	return do(c)
 }
 

@@ -66,6 +66,25 @@ func TestTheDeepestSearchesFitInTheKernel(t *testing.T) {
 	n.expect(policy.Drop, udp("32.0.0.1", last))
 }
 
+func TestStagingFitsTheSendBufferOfAUserNamespace(t *testing.T) {
+	const defaultLimit = 2*212_992 - 1024 // twice net.core.wmem_max, less the kernel's share and the batch's marks
+	var zone addrset.Builder
+	for i := range uint64(largestPiece) {
+		zone.AddPrefix(netip.PrefixFrom(addrset.Addr{Lo: 32<<24 + i<<9}.IP(addrset.IPv4), 24))
+		zone.AddPrefix(netip.PrefixFrom(addrset.Addr{Hi: 0x2a00<<48 + 2*i}.IP(addrset.IPv6), 64))
+	}
+	ch, err := compareTables(newLayout(inputsOf(sampleWith(zone.Set())), nil), &survey{}, nil)
+	total := 0
+	for b := range ch.stagingBatches {
+		if total += b.size; b.size > defaultLimit {
+			t.Errorf("a batch has %d bytes", b.size)
+		}
+	}
+	if err != nil || total <= defaultLimit {
+		t.Errorf("%d bytes in all (%v), which one batch would hold", total, err)
+	}
+}
+
 func TestOneMemberRewritesOnePiece(t *testing.T) {
 	n, zone := newNode(t), scattered(largestPiece+scaled(20_000))
 	n.apply(sampleWith(zone))
