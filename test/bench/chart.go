@@ -11,7 +11,7 @@ import (
 func (b *bench) drawChart() []byte {
 	const width, labels, longestBar, top, barHeight, gap = 760, 240, 450, 64, 12, 12
 	shapes := slices.DeleteFunc(b.figures.shapes(synFlood), func(s shape) bool {
-		return s.family != b.families[0] || s.size == 10 || s.size == packedSize
+		return s.family != b.families[0] || s.size == 10 || s.size == packedSize || s.size == wideSize
 	})
 	drawn := slices.DeleteFunc(slices.Clone(b.guards), func(g guard) bool { return g.name == noGuard || !g.canDo(workload{dropped: true}) })
 	dearest := 1.0
