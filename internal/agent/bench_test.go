@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -20,11 +19,7 @@ import (
 // largeDaemon follows a zone file of 100,000 addresses, no two of which touch.
 func largeDaemon(b *testing.B) (*agenttest.Node, *agenttest.Process) {
 	n := agenttest.New(b)
-	var zone strings.Builder
-	for i := range 100_000 {
-		fmt.Fprintf(&zone, "100.%d.%d.%d\n", 64+i>>15, i>>7&255, i&127*2)
-	}
-	n.Write(n.Path("members.txt"), members+zone.String())
+	n.Write(n.Path("members.txt"), members+string(labtest.ZoneFile(100_000)))
 	daemon := n.Daemon(fromZoneFile)
 	n.Guards(portA)
 	return n, daemon

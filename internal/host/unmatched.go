@@ -3,7 +3,6 @@ package host
 import (
 	"cmp"
 	"fmt"
-	"path"
 	"slices"
 
 	"portguard/internal/policy"
@@ -40,12 +39,7 @@ func (s *Snapshot) attachesNowhere(rs *policy.Ruleset) bool {
 	if rs.Mode == policy.Disabled || rs.FastPath == policy.NoFastPath || len(rs.Interfaces) == 0 {
 		return false
 	}
-	return !s.hasInterface(func(name string) bool {
-		return slices.ContainsFunc(rs.Interfaces, func(pattern string) bool {
-			matched, _ := path.Match(pattern, name) // The policy reader has checked the pattern.
-			return matched
-		})
-	})
+	return !s.hasInterface(rs.NamesInterface)
 }
 
 func (s *Snapshot) hasInterface(matches func(name string) bool) bool {

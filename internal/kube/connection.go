@@ -60,7 +60,7 @@ func (c *connection) client() (*rest.RESTClient, error) {
 }
 
 func (c *connection) load() (*rest.RESTClient, error) {
-	config, err := loadConfig(c.kubeconfig)
+	config, err := LoadConfig(c.kubeconfig)
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +79,8 @@ func (c *connection) load() (*rest.RESTClient, error) {
 	return rest.UnversionedRESTClientForConfigAndClient(config, &http.Client{Transport: reachability{transport, c.problems}})
 }
 
-func loadConfig(kubeconfig string) (*rest.Config, error) {
+// LoadConfig reads a kubeconfig or, with none, the pod's service account.
+func LoadConfig(kubeconfig string) (*rest.Config, error) {
 	if kubeconfig == "" {
 		config, err := rest.InClusterConfig()
 		if err == nil && config.CAFile == "" {

@@ -96,12 +96,8 @@ func TestAKillAtAnyStepOpensNothingAndIsClearedUp(t *testing.T) {
 }
 
 func TestAKillWhileAMemberMovesBesideALargeZone(t *testing.T) {
-	var large []byte
-	for i := range 10_000 {
-		large = fmt.Appendf(large, "100.64.%d.%d\n", i/128, i%128*2)
-	}
 	path := filepath.Join(t.TempDir(), "large.txt")
-	labtest.Check(t, os.WriteFile(path, large, 0o600))
+	labtest.Check(t, os.WriteFile(path, labtest.ZoneFile(10_000), 0o600))
 	text := func(reachOld, reachNew string) string {
 		return fmt.Sprintf(`{version: 1, zones: {large: {files: [%q]}}, rules: [{name: r, ports: [%d/udp], allow: [large, %s]},
 			{name: old, ports: [%d/udp], allow: [%s]}, {name: new, ports: [%d/udp], allow: [%s]}]}`,

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -138,6 +139,14 @@ func (r *Rule) Enforces() bool { return r.Mode == Enforce && r.Guards() }
 // Audits reports whether any rule can audit a packet.
 func (rs *Ruleset) Audits() bool {
 	return slices.ContainsFunc(rs.Rules, func(r Rule) bool { return r.Guards() && !r.Enforces() })
+}
+
+// NamesInterface reports whether a pattern in Interfaces matches the name.
+func (rs *Ruleset) NamesInterface(name string) bool {
+	return slices.ContainsFunc(rs.Interfaces, func(pattern string) bool {
+		matched, _ := path.Match(pattern, name) // The policy reader has checked the pattern.
+		return matched
+	})
 }
 
 // RuleNames maps the ID of every rule, and of HiddenPorts, to its name.

@@ -15,7 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
+
+	"portguard/internal/kube"
 )
 
 const requestTimeout = 30 * time.Second
@@ -28,10 +29,7 @@ type API struct {
 
 // Connect returns the API that a kubeconfig names or, with none, that of the pod's cluster. It sends no request.
 func Connect(kubeconfig string) (*API, error) {
-	config, err := rest.InClusterConfig()
-	if kubeconfig != "" {
-		config, err = clientcmd.BuildConfigFromFlags("", kubeconfig)
-	}
+	config, err := kube.LoadConfig(kubeconfig)
 	if err != nil {
 		return nil, fmt.Errorf("no way to reach the Kubernetes API: %w; set --kubeconfig", err)
 	}

@@ -81,9 +81,7 @@ rules: [{name: first, ports: [10255, 8080/udp], allow: [b]}]`,
 // Beside a large zone, a few members come and go without a new program.
 func TestMemberChangesBesideALargeZone(t *testing.T) {
 	withFrames(t, func(n *node, eth0 *wire) {
-		for i := range 10_000 {
-			n.files["large.txt"] = fmt.Appendf(n.files["large.txt"], "100.64.%d.%d\n", i/128, i%128*2)
-		}
+		n.files["large.txt"] = labtest.ZoneFile(10_000)
 		text := func(small, except string) string {
 			return fmt.Sprintf(`zones: {large: {files: [large.txt], except: [%s]}, small: {cidrs: [%s], via: [eth0]}}
 rules: [{name: kubelet, ports: [10255], allow: [large, small]}]`, except, small)

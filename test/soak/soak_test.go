@@ -34,13 +34,6 @@ const shapes = 12
 
 const largeZone = "large.txt"
 
-func largeZoneText() (text []byte) {
-	for i := range 10_000 {
-		text = fmt.Appendf(text, "100.64.%d.%d\n", i/128, i%128*2)
-	}
-	return text
-}
-
 // policyText returns the nth policy. Each drops the outsider and admits the member on the ports
 // that carry traffic. An odd one differs from the last in a few members, which the fast path amends;
 // an even one also in its ports, its zones and its other rules.
@@ -200,7 +193,7 @@ func TestSoak(t *testing.T) {
 	n.guard = labtest.Keep(t, func() (*loader.Guard, error) {
 		return lab.Get(n.Namespace, func() (*loader.Guard, error) { return loader.New(n.bpffs) })
 	})
-	labtest.Check(t, os.WriteFile(filepath.Join(n.dir, largeZone), largeZoneText(), 0o600))
+	labtest.Check(t, os.WriteFile(filepath.Join(n.dir, largeZone), labtest.ZoneFile(10_000), 0o600))
 	flows := newTraffic(t, net)
 	flows.checkUnguarded()
 	n.edit()

@@ -47,8 +47,11 @@ func planAmendment(g *generation, held, wanted *policy.Ruleset) *amendment {
 		return nil
 	}
 	moves, few := movesBetween(held.Sources, wanted.Sources)
+	if !few {
+		return nil
+	}
 	earlier, err := readMap[bpfSourcePrefix, bpfSourceMask](g, bpfMapAmendments)
-	if !few || err != nil || len(earlier)+len(moves) > maxAmendments {
+	if err != nil || len(earlier)+len(moves) > maxAmendments {
 		return nil
 	}
 	a := &amendment{generation: g, oldDigest: g.Ruleset, newDigest: wanted.Digest(), moves: map[bpfSourcePrefix]move{}}

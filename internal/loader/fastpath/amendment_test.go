@@ -3,11 +3,9 @@ package fastpath
 import (
 	"math/rand/v2"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"testing"
 
-	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/addrset"
@@ -122,13 +120,7 @@ func TestRecoveryAdmitsBothPoliciesUntilItCommits(t *testing.T) {
 	a.begin(next).close()
 
 	recovery := a.begin(a.rs)
-	program := labtest.Keep(t, func() (*ebpf.Program, error) {
-		return ebpf.LoadPinnedProgram(filepath.Join(recovery.target.dir, bpfProgPortguardTc), nil)
-	})
-	a.run = func(_ policy.FastPath, frame []byte) (bool, error) {
-		code, err := lab.Get(a.ns, func() (uint32, error) { return program.Run(&ebpf.RunOptions{Data: frame}) })
-		return code == dropCodes[policy.TC], err
-	}
+	a.run = a.runnerOf(t, recovery.target)
 	a.expect(newcomer, a.rs, next)
 	labtest.Check(t, a.ns.Do(recovery.Commit))
 	a.expect(newcomer, a.rs)

@@ -55,7 +55,7 @@ func fillBuckets[B any, P bucket[B]](t *tables, name string, p *partition) uint3
 		}
 	}
 	if singles >= hashedSingles {
-		count = singles * 5 / 3 / P(nil).places() // Three fifths full, about one address in twenty finds no room.
+		count = singles * 5 / 3 / P(nil).places() // Three fifths full, under a tenth of the addresses find no room.
 	}
 	fillArray(t, name, count, func(buckets []B) {
 		if count > 0 {

@@ -87,11 +87,12 @@ func (c *Change) run(h *host.Snapshot, hasFallback bool) error {
 
 // prepareTarget keeps the current generation, amends it, or builds the next.
 func (c *Change) prepareTarget(hasFallback bool) error {
-	if !c.needsGeneration(hasFallback) {
-		if !c.Reloaded {
-			return nil
-		}
-		if amendment := planAmendment(c.plan.current, c.path.committed, c.plan.rules); amendment != nil && !c.path.hasNext() {
+	usable := !c.needsGeneration(hasFallback)
+	if usable && !c.Reloaded {
+		return nil
+	}
+	if usable && !c.path.hasNext() {
+		if amendment := planAmendment(c.plan.current, c.path.committed, c.plan.rules); amendment != nil {
 			if err := c.beforeStep("amend the zones"); err != nil {
 				return err
 			}

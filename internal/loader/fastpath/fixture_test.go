@@ -91,8 +91,6 @@ func (f *fixture) read(t testing.TB, rs *policy.Ruleset) Reading {
 	return reading
 }
 
-var dropCodes = map[policy.FastPath]uint32{policy.TC: 2, policy.XDP: 1}
-
 // wideHost is a node that has the lower half of all addresses.
 var wideHost = &host.Snapshot{Local: []netip.Prefix{
 	netip.MustParsePrefix("0.0.0.0/1"), netip.MustParsePrefix("::/1"), netip.MustParsePrefix("10.0.0.5/32"), netip.MustParsePrefix("2001:db8::5/128"),
@@ -104,12 +102,17 @@ func (f *fixture) judge(t testing.TB, rs *policy.Ruleset) func(hook policy.FastP
 	// A test run arrives on loopback, which has to count as Ethernet for the parser's shortcut to be tried.
 	loopback := ethernetDevicesOf([]*host.Interface{{Index: 1, Ethernet: true}})
 	labtest.Check(t, loopback.write(readGeneration(f.pin(currentDir)), bpfMapEthernetDevices))
+	return f.runnerOf(t, readGeneration(f.pin(currentDir)))
+}
+
+func (f *fixture) runnerOf(t testing.TB, g *generation) func(hook policy.FastPath, frame []byte) (dropped bool, err error) {
 	programs := map[policy.FastPath]*ebpf.Program{}
-	for hook := range readGeneration(f.pin(currentDir)).Programs {
+	for hook := range g.Programs {
 		programs[hook] = labtest.Keep(t, func() (*ebpf.Program, error) {
-			return ebpf.LoadPinnedProgram(filepath.Join(f.pin(currentDir), programNames[hook]), nil)
+			return ebpf.LoadPinnedProgram(filepath.Join(g.dir, programNames[hook]), nil)
 		})
 	}
+	dropCodes := map[policy.FastPath]uint32{policy.TC: 2, policy.XDP: 1}
 	return func(hook policy.FastPath, frame []byte) (bool, error) {
 		code, err := lab.Get(f.ns, func() (uint32, error) { return programs[hook].Run(&ebpf.RunOptions{Data: frame}) })
 		return code == dropCodes[hook], err

@@ -2,7 +2,6 @@ package fastpath
 
 import (
 	"fmt"
-	"path"
 	"slices"
 
 	"portguard/internal/host"
@@ -32,7 +31,7 @@ func selectInterfaces(rs *policy.Ruleset, h *host.Snapshot) *selection {
 		}
 	}
 	for i := range h.Interfaces {
-		if iface := &h.Interfaces[i]; isNamed(rs.Interfaces, iface) {
+		if iface := &h.Interfaces[i]; isNamed(rs, iface) {
 			s.add(iface)
 		}
 	}
@@ -40,14 +39,11 @@ func selectInterfaces(rs *policy.Ruleset, h *host.Snapshot) *selection {
 	return s
 }
 
-func isNamed(patterns []string, iface *host.Interface) bool {
-	if iface.Loopback || len(patterns) == 0 {
+func isNamed(rs *policy.Ruleset, iface *host.Interface) bool {
+	if iface.Loopback || len(rs.Interfaces) == 0 {
 		return !iface.Loopback && !iface.PerPod
 	}
-	return slices.ContainsFunc(patterns, func(pattern string) bool {
-		matched, _ := path.Match(pattern, iface.Name) // The policy reader has checked the pattern.
-		return matched
-	})
+	return rs.NamesInterface(iface.Name)
 }
 
 // unmatched describes an `interfaces` list that names nothing, or returns "".

@@ -162,10 +162,8 @@ type refusal struct {
 func (r *refusal) Error() string { return fmt.Sprintf("%s: %v", r.purpose, r.cause) }
 func (r *refusal) Unwrap() error { return r.cause }
 
-// commit sends the batch as one transaction, and empties it.
-func (c *conn) commit(pending *batch) error {
-	b := *pending
-	*pending = batch{}
+// commit sends the batch as one transaction.
+func (c *conn) commit(b *batch) error {
 	if len(b.messages) == 0 {
 		return nil
 	}
