@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/demo"
+	"portguard/internal/lab/demo"
 )
 
 func (a *app) demoCommand() *cobra.Command {

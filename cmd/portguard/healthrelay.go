@@ -7,13 +7,13 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/endpoints"
 	"portguard/internal/filewatch"
 	"portguard/internal/policy"
+	"portguard/internal/server"
 )
 
 func (a *app) healthRelayCommand() *cobra.Command {
-	var options endpoints.Options
+	var options server.Options
 	cmd := &cobra.Command{
 		Use:   "health-relay",
 		Short: "Serve the policy's health checks, and nothing else",
@@ -27,7 +27,7 @@ and follows the file, which needs no rules.`,
 			return relayHealth(cmd.Context(), a.configPath(), options)
 		},
 	}
-	cmd.Flags().StringVar(&options.Listen, "listen", endpoints.DefaultListen, "the `ADDR` on which to serve")
+	cmd.Flags().StringVar(&options.Listen, "listen", server.DefaultListen, "the `ADDR` on which to serve")
 	cmd.Flags().StringVar(&options.TLSCert, "tls-cert", "", "serve HTTPS with the certificate in this PEM `FILE`")
 	cmd.Flags().StringVar(&options.TLSKey, "tls-key", "", "the PEM `FILE` with the certificate's key")
 	return cmd
@@ -35,7 +35,7 @@ and follows the file, which needs no rules.`,
 
 type checksFollower = filewatch.Follower[[]policy.HealthCheck]
 
-func relayHealth(ctx context.Context, path string, options endpoints.Options) error {
+func relayHealth(ctx context.Context, path string, options server.Options) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	file := filewatch.Follow(ctx, options.Logger, policy.ReadFile, func(read filewatch.ReadFunc) ([]policy.HealthCheck, error) {
@@ -58,7 +58,7 @@ func relayHealth(ctx context.Context, path string, options endpoints.Options) er
 	if first.Err != nil {
 		return first.Err
 	}
-	server, err := endpoints.New(options)
+	server, err := server.New(options)
 	if err != nil {
 		return err
 	}
@@ -68,7 +68,7 @@ func relayHealth(ctx context.Context, path string, options endpoints.Options) er
 	return server.Serve(ctx)
 }
 
-func followHealthChecks(ctx context.Context, file *checksFollower, server *endpoints.Server, log *slog.Logger) {
+func followHealthChecks(ctx context.Context, file *checksFollower, server *server.Server, log *slog.Logger) {
 	for {
 		select {
 		case <-ctx.Done():

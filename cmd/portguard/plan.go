@@ -12,7 +12,7 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/host"
-	"portguard/internal/kube"
+	"portguard/internal/members/kube"
 	"portguard/internal/plan"
 	"portguard/internal/policy"
 )

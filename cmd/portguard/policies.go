@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/agent"
-	"portguard/internal/kube"
+	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 )
 

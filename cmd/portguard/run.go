@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/agent"
-	"portguard/internal/endpoints"
+	"portguard/internal/server"
 )
 
 func (a *app) runCommand() *cobra.Command {
@@ -42,7 +42,7 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&options.Endpoints.Listen, "listen", endpoints.DefaultListen, "the `ADDR` on which to serve health checks and metrics, or none")
+	flags.StringVar(&options.Endpoints.Listen, "listen", server.DefaultListen, "the `ADDR` on which to serve health checks and metrics, or none")
 	flags.StringVar(&options.Endpoints.TLSCert, "tls-cert", "", "serve HTTPS with the certificate in this PEM `FILE`")
 	flags.StringVar(&options.Endpoints.TLSKey, "tls-key", "", "the PEM `FILE` with the certificate's key")
 	flags.StringVar(&options.Endpoints.MetricsClientCA, "metrics-client-ca", "", "serve /metrics only to clients whose certificate the CA in this PEM `FILE` signed")

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/endpoints"
-	"portguard/internal/kube"
+	"portguard/internal/members/kube"
+	"portguard/internal/server"
 	"portguard/internal/uninstall"
 )
 
@@ -71,7 +71,7 @@ func (a *app) printCleanUp(report uninstall.Report) error {
 
 // uninstallNodeCommand reads the same variables as run, so that a pod needs only other arguments.
 func (a *app) uninstallNodeCommand() *cobra.Command {
-	var serve endpoints.Options
+	var serve server.Options
 	var cluster kube.Options
 	cmd := &cobra.Command{
 		Use:     "node",
@@ -88,14 +88,14 @@ func (a *app) uninstallNodeCommand() *cobra.Command {
 				}
 			}
 			serve.Logger = a.logger()
-			server, err := endpoints.New(serve)
+			server, err := server.New(serve)
 			if err != nil {
 				return err
 			}
 			return server.Serve(cmd.Context())
 		},
 	}
-	cmd.Flags().StringVar(&serve.Listen, "listen", endpoints.DefaultListen, "the `ADDR` on which to answer")
+	cmd.Flags().StringVar(&serve.Listen, "listen", server.DefaultListen, "the `ADDR` on which to answer")
 	cmd.Flags().StringVar(&serve.TLSCert, "tls-cert", "", "as for run")
 	cmd.Flags().StringVar(&serve.TLSKey, "tls-key", "", "as for run")
 	cmd.Flags().BoolVar(&cluster.NodeCondition, "node-condition", false, "also take the condition off the Node that --node-name names")

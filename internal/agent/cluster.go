@@ -8,8 +8,8 @@ import (
 	"slices"
 	"time"
 
-	"portguard/internal/kube"
 	"portguard/internal/loader"
+	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 )
 

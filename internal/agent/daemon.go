@@ -11,13 +11,13 @@ import (
 	"time"
 
 	"portguard/internal/control"
-	"portguard/internal/endpoints"
 	"portguard/internal/filewatch"
 	"portguard/internal/host"
-	"portguard/internal/kube"
 	"portguard/internal/loader/layer"
 	"portguard/internal/lock"
+	"portguard/internal/members/kube"
 	"portguard/internal/policy"
+	"portguard/internal/server"
 	"portguard/internal/state"
 )
 
@@ -37,7 +37,7 @@ type Options struct {
 	Node
 	Source Source
 	// Endpoints has its address and certificates set. With no address nothing listens.
-	Endpoints endpoints.Options
+	Endpoints server.Options
 	// Kube has what the flags give.
 	Kube    kube.Options
 	Version string
@@ -63,7 +63,7 @@ type daemon struct {
 	progress
 
 	published atomic.Pointer[published]
-	server    atomic.Pointer[endpoints.Server]
+	server    atomic.Pointer[server.Server]
 	// busySince is when the pass under way began, or nil between passes.
 	busySince atomic.Pointer[time.Time]
 }

@@ -12,10 +12,10 @@ import (
 	"testing"
 	"time"
 
-	"portguard/internal/endpoints"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
+	"portguard/internal/server"
 )
 
 func TestWritersBesideTheDaemonAreToldWhoHoldsTheGuard(t *testing.T) {
@@ -62,7 +62,7 @@ func TestStatusTakesTheDaemonsFlagsFromTheDaemon(t *testing.T) {
 
 func TestAPortThatIsTakenDoesNotStopTheGuard(t *testing.T) {
 	n := newNode(t)
-	squatter := labtest.Keep(t, func() (net.Listener, error) { return n.Node.Listen(endpoints.DefaultListen) })
+	squatter := labtest.Keep(t, func() (net.Listener, error) { return n.Node.Listen(server.DefaultListen) })
 	n.Daemon(guarding(portA)).AwaitLog("are not served")
 	n.Guards(portA)
 	labtest.Check(t, squatter.Close())

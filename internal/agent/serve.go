@@ -6,9 +6,8 @@ import (
 	"time"
 
 	"portguard/internal/control"
-	"portguard/internal/endpoints"
-	"portguard/internal/metrics"
 	"portguard/internal/policy"
+	"portguard/internal/server"
 )
 
 // keepServing starts a server again whenever it fails, since none of them is a reason to stop enforcing.
@@ -39,9 +38,9 @@ func (d *daemon) serveEndpoints(ctx context.Context) {
 	if options.Listen == "" {
 		return
 	}
-	options.Ready, options.Live, options.Metrics, options.Logger = d.ready, d.live, metrics.Handler(d.reading), d.Logger
+	options.Ready, options.Live, options.Metrics, options.Logger = d.ready, d.live, server.Metrics(d.reading), d.Logger
 	d.keepServing(ctx, "health checks and metrics are not served", func() error {
-		server, err := endpoints.New(options)
+		server, err := server.New(options)
 		if err != nil {
 			return err
 		}
@@ -70,9 +69,9 @@ func (d *daemon) ready() error {
 	return nil
 }
 
-func (d *daemon) reading() metrics.Reading {
+func (d *daemon) reading() server.Reading {
 	now := d.published.Load()
-	reading := metrics.Reading{
+	reading := server.Reading{
 		Ready: now.Ready, InSync: now.InSync, Version: d.Version,
 		Reloads: now.reloads, ReloadFailures: now.reloadFailures, Repairs: now.repairs,
 	}

@@ -12,9 +12,9 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/host"
-	"portguard/internal/kube"
 	"portguard/internal/loader"
 	"portguard/internal/lock"
+	"portguard/internal/members/kube"
 	"portguard/internal/plan"
 	"portguard/internal/policy"
 	"portguard/internal/state"

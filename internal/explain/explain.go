@@ -44,10 +44,10 @@ func Packet(rs *policy.Ruleset, p policy.Packet) Answer {
 		a.Reason = "no rule names " + a.Port
 	case verdict.Rule.Public:
 		a.Reason = fmt.Sprintf("rule %q opens %s to anyone", a.Rule, a.Port)
-	case verdict.Source != nil && verdict.Source.Zone == "":
+	case verdict.IPSet != nil && verdict.IPSet.Zone == "":
 		a.Reason = fmt.Sprintf("rule %q guards %s, and lists %s", a.Rule, a.Port, a.From)
-	case verdict.Source != nil:
-		a.Zone = verdict.Source.Zone
+	case verdict.IPSet != nil:
+		a.Zone = verdict.IPSet.Zone
 		a.Reason = fmt.Sprintf("rule %q guards %s, and %s is in its zone %q", a.Rule, a.Port, a.From, a.Zone)
 	default:
 		a.explainRefusal(rs, verdict.Rule)
@@ -57,8 +57,8 @@ func Packet(rs *policy.Ruleset, p policy.Packet) Answer {
 
 func (a *Answer) explainRefusal(rs *policy.Ruleset, rule *policy.Rule) {
 	notef := func(format string, args ...any) { a.Notes = append(a.Notes, fmt.Sprintf(format, args...)) }
-	for _, i := range rule.Sources {
-		if source := &rs.Sources[i]; source.Members.Contains(a.From) {
+	for _, i := range rule.IPSets {
+		if source := &rs.IPSets[i]; source.Members.Contains(a.From) {
 			a.PassesVia = append(a.PassesVia, source.Via...)
 			notef("It is in zone %q, which counts only via %s", source.Zone, strings.Join(source.Via, ", "))
 		}

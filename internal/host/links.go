@@ -111,7 +111,7 @@ func (s *Snapshot) Receiver(link *Interface) *Interface {
 // CheckVia refuses a `via` that names an enslaved port, on which IP never receives a packet.
 func (s *Snapshot) CheckVia(rs *policy.Ruleset) error {
 	var problems policy.Problems
-	for _, source := range rs.Sources {
+	for _, source := range rs.IPSets {
 		for _, name := range source.Via {
 			link := s.Named(name)
 			if link == nil || s.Receiver(link) == link {

@@ -231,7 +231,7 @@ func TestCheckViaNamesTheMaster(t *testing.T) {
 	labtest.Check(t, ns.Bridge("br0", "eth0"))
 	s := in(t, ns, host.Read)
 	via := func(names ...string) error {
-		return s.CheckVia(&policy.Ruleset{Sources: []policy.Source{{Name: "nodes", Via: names}}})
+		return s.CheckVia(&policy.Ruleset{IPSets: []policy.IPSet{{Name: "nodes", Via: names}}})
 	}
 	labtest.Check(t, via("br0", "eth*", "absent"))
 	if err := via("eth0"); err == nil || !strings.Contains(err.Error(), `name "br0" instead`) {

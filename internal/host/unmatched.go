@@ -12,7 +12,7 @@ import (
 // as the interface may come later, but a typo cuts members off.
 func (s *Snapshot) UnmatchedVia(rs *policy.Ruleset) []string {
 	var warnings []string
-	for _, source := range rs.Sources {
+	for _, source := range rs.IPSets {
 		if len(source.Via) == 0 || s.hasInterface(source.CountsOn) {
 			continue
 		}

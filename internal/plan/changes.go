@@ -163,13 +163,13 @@ type allowed map[string]addrset.Set
 
 func allowedBy(rs *policy.Ruleset, rule *policy.Rule) allowed {
 	a := allowed{}
-	for _, i := range rule.Sources {
-		patterns := rs.Sources[i].Via
+	for _, i := range rule.IPSets {
+		patterns := rs.IPSets[i].Via
 		if len(patterns) == 0 {
 			patterns = []string{"*"}
 		}
 		for _, pattern := range patterns {
-			a[pattern] = a[pattern].Union(rs.Sources[i].Members)
+			a[pattern] = a[pattern].Union(rs.IPSets[i].Members)
 		}
 	}
 	return a
@@ -181,7 +181,7 @@ func onlyIn(a, b allowed) []Sources {
 	for _, pattern := range slices.Sorted(maps.Keys(a)) {
 		members := a[pattern]
 		for other, others := range b {
-			if wider := (policy.Source{Via: []string{other}}); wider.CountsOn(pattern) {
+			if wider := (policy.IPSet{Via: []string{other}}); wider.CountsOn(pattern) {
 				members = members.Without(others)
 			}
 		}

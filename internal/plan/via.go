@@ -19,8 +19,8 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 		return nil
 	}
 	var warnings []policy.Problem
-	for i := range rs.Sources {
-		source := &rs.Sources[i]
+	for i := range rs.IPSets {
+		source := &rs.IPSets[i]
 		trusted := source.Members.Intersect(host.PrivateRanges)
 		var public, private []string
 		for _, link := range h.Interfaces {
@@ -43,7 +43,7 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 		warning := policy.Problem{Message: fmt.Sprintf(
 			"the private addresses of %q are trusted on the public interface %s, where they can be forged; %s",
 			cmp.Or(source.Zone, source.Name), strings.Join(public, " and "), fix)}
-		if !slices.Contains(warnings, warning) { // A zone can have several Sources.
+		if !slices.Contains(warnings, warning) { // A zone can have several IPSets.
 			warnings = append(warnings, warning)
 		}
 	}

@@ -30,9 +30,9 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 			decided = newPortSet(decided, ports)
 		}
 	}
-	if len(rs.Sources) > MaxSources {
+	if len(rs.IPSets) > MaxIPSets {
 		c.failf(p.start, "the rules allow %d separate sets of addresses, more than the limit of %d: move addresses from `allow` into zones",
-			len(rs.Sources), MaxSources)
+			len(rs.IPSets), MaxIPSets)
 	}
 	if err := c.err(); err != nil {
 		return nil, err
@@ -89,7 +89,7 @@ func (c *compiler) addRule(ru *rule, ports portSet) {
 	if out.Guards() {
 		allowed := c.zones.allowed(ru)
 		for _, p := range allowed.parts {
-			out.Sources = append(out.Sources, c.sourceIndex(p.Source))
+			out.IPSets = append(out.IPSets, c.ipSetIndex(p.IPSet))
 		}
 		if reason := c.whyOnlyAudit(ru, allowed.missing); reason != "" && out.Mode == Enforce {
 			out.Mode, out.AuditReason = Audit, reason
@@ -99,13 +99,13 @@ func (c *compiler) addRule(ru *rule, ports portSet) {
 	c.ruleset.Rules = append(c.ruleset.Rules, out)
 }
 
-func (c *compiler) sourceIndex(source Source) int {
+func (c *compiler) ipSetIndex(source IPSet) int {
 	rs := c.ruleset
-	if i := slices.IndexFunc(rs.Sources, func(s Source) bool { return s.Name == source.Name }); i >= 0 {
+	if i := slices.IndexFunc(rs.IPSets, func(s IPSet) bool { return s.Name == source.Name }); i >= 0 {
 		return i
 	}
-	rs.Sources = append(rs.Sources, source)
-	return len(rs.Sources) - 1
+	rs.IPSets = append(rs.IPSets, source)
+	return len(rs.IPSets) - 1
 }
 
 // whyOnlyAudit says why enforcing the rule could cut off a member, or returns "". It notes what the node waits for.

@@ -41,11 +41,11 @@ func checkInvariants(t *testing.T, rs *Ruleset) {
 			t.Errorf("the ports of %q overlap or are not sorted: %v", rule.Name, rule.Ports)
 		}
 		decided = newPortSet(decided, rule.Ports)
-		for _, i := range rule.Sources {
-			used[rs.Sources[i].Name] = true
+		for _, i := range rule.IPSets {
+			used[rs.IPSets[i].Name] = true
 		}
 	}
-	if len(used) != len(rs.Sources) || len(rs.RuleNames()) != len(rs.Rules)+1 {
+	if len(used) != len(rs.IPSets) || len(rs.RuleNames()) != len(rs.Rules)+1 {
 		t.Errorf("a source is unused, or a name is repeated: %+v", rs)
 	}
 }

@@ -28,8 +28,8 @@ func TestZoneAndRuleLimits(t *testing.T) {
 			numbered(rules-zones, "- {name: r#, ports: #, allow: 10.1.0.#}")
 	}
 	rs := mustCompile(t, mustParse(t, policyOf(MaxZones, MaxRules), nil), Facts{})
-	if len(rs.Rules) != MaxRules || len(rs.Sources) != MaxZones+MaxRules {
-		t.Errorf("got %d rules and %d sources", len(rs.Rules), len(rs.Sources))
+	if len(rs.Rules) != MaxRules || len(rs.IPSets) != MaxZones+MaxRules {
+		t.Errorf("got %d rules and %d sources", len(rs.Rules), len(rs.IPSets))
 	}
 	wantProblems(t, mistakesOf(t, policyOf(MaxZones+1, MaxRules), nil), "67:3: ...limit of 64 zones")
 	wantProblems(t, mistakesOf(t, policyOf(1, MaxRules+1), nil), "limit of 255 rules")
@@ -148,10 +148,10 @@ func TestNewFactsLeaveALargeZoneAlone(t *testing.T) {
 			if allocated := end.TotalAlloc - start.TotalAlloc; allocated > 200_000 {
 				t.Errorf("compiling allocated %d bytes; the zone holds 1,600,000", allocated)
 			}
-			for i, source := range after.Sources {
-				changed := source.Members.Digest() != before.Sources[i].Members.Digest()
-				if source.Name != before.Sources[i].Name || changed != (source.Name == "nodes/kubernetes") {
-					t.Errorf("source %q was %q; changed: %t", source.Name, before.Sources[i].Name, changed)
+			for i, source := range after.IPSets {
+				changed := source.Members.Digest() != before.IPSets[i].Members.Digest()
+				if source.Name != before.IPSets[i].Name || changed != (source.Name == "nodes/kubernetes") {
+					t.Errorf("source %q was %q; changed: %t", source.Name, before.IPSets[i].Name, changed)
 				}
 			}
 		})

@@ -21,7 +21,7 @@ type Profile struct {
 	Name, Summary string
 	// Text is the profile as a policy file.
 	Text []byte
-	// Rules holds its rules and those of the profiles that it includes. They have no Sources.
+	// Rules holds its rules and those of the profiles that it includes. They have no IPSets.
 	Rules []Rule
 }
 

@@ -10,9 +10,9 @@ import (
 	"portguard/internal/addrset"
 )
 
-// part is a piece of a zone that changes on its own, and becomes one Source.
+// part is a piece of a zone that changes on its own, and becomes one IPSet.
 type part struct {
-	Source
+	IPSet
 	// fromAPI is set if Kubernetes supplies the members.
 	fromAPI bool
 }
@@ -75,7 +75,7 @@ func (r *resolver) allowed(ru *rule) resolution {
 		all = all.plus(r.resolve(w.text))
 	}
 	if !ru.inline.IsEmpty() {
-		all.parts = append(all.parts, part{Source: Source{Name: "rule:" + ru.name, Members: ru.inline}})
+		all.parts = append(all.parts, part{IPSet: IPSet{Name: "rule:" + ru.name, Members: ru.inline}})
 	}
 	return all
 }
@@ -92,7 +92,7 @@ func (r *resolver) own(name string) resolution {
 	z := r.zone(name)
 	var own resolution
 	if !z.members.IsEmpty() {
-		own.parts = []part{{Source: Source{Name: name, Zone: name, Members: z.members, Via: z.via}}}
+		own.parts = []part{{IPSet: IPSet{Name: name, Zone: name, Members: z.members, Via: z.via}}}
 	}
 	apiFills := r.policy.Kubernetes && name != ZoneCluster && slices.Contains(wellKnownZones, name)
 	if !apiFills && z.fromNodes == "" {
@@ -110,7 +110,7 @@ func (r *resolver) own(name string) resolution {
 		own.missing = []string{name}
 	}
 	members := setOfFacts(prefixes).Without(z.except)
-	own.parts = append(own.parts, part{Source{Name: name + "/kubernetes", Zone: name, Members: members, Via: z.via}, true})
+	own.parts = append(own.parts, part{IPSet{Name: name + "/kubernetes", Zone: name, Members: members, Via: z.via}, true})
 	return own
 }
 

@@ -43,8 +43,8 @@ const (
 
 // Bounds on a Ruleset, on which the layers rely.
 const (
-	MaxRules   = 255
-	MaxSources = 384
+	MaxRules  = 255
+	MaxIPSets = 384
 )
 
 // Ruleset is a policy resolved for one node: all that the kernel is told. It is immutable.
@@ -54,12 +54,12 @@ type Ruleset struct {
 	Fallback Fallback
 	// Interfaces holds path.Match patterns for where the fast path attaches; empty means the default.
 	Interfaces []string
-	// Sources holds what the rules allow. Each is used by at least one rule.
-	Sources []Source
+	// IPSets holds what the rules allow. Each is used by at least one rule.
+	IPSets []IPSet
 	// Rules holds the rules that apply on this node, in order.
 	Rules []Rule
 
-	// Zones holds the resolved members of each zone, for reports. The layers use Sources.
+	// Zones holds the resolved members of each zone, for reports. The layers use IPSets.
 	Zones []ResolvedZone
 	// Warnings holds what compiling has to tell the operator.
 	Warnings []Problem
@@ -74,8 +74,8 @@ type ResolvedZone struct {
 	Members addrset.Set
 }
 
-// Source is a set of addresses that rules allow: a zone, a part of one, or a rule's inline addresses.
-type Source struct {
+// IPSet is a set of addresses that rules allow: a zone, a part of one, or a rule's inline addresses.
+type IPSet struct {
 	// Name is unique in the Ruleset and stays the same while members change.
 	Name string
 	// Zone names the zone that lists the members, for reports. It is empty for a rule's inline addresses.
@@ -86,7 +86,7 @@ type Source struct {
 }
 
 // CountsOn reports whether the members count on the named interface.
-func (s *Source) CountsOn(iface string) bool {
+func (s *IPSet) CountsOn(iface string) bool {
 	return len(s.Via) == 0 || slices.ContainsFunc(s.Via, func(pattern string) bool {
 		prefix, wild := strings.CutSuffix(pattern, "*")
 		return iface == pattern || wild && strings.HasPrefix(iface, prefix)
@@ -104,8 +104,8 @@ type Rule struct {
 	Ports []PortRange
 	// Public is set when the rule allows every source on every interface.
 	Public bool
-	// Sources indexes Ruleset.Sources. One match lets a packet pass.
-	Sources []int
+	// IPSets indexes Ruleset.IPSets. One match lets a packet pass.
+	IPSets []int
 
 	// Allow is the rule's allow list as written.
 	Allow []string
@@ -161,22 +161,22 @@ func (rs *Ruleset) RuleNames() map[RuleID]string {
 // Digest identifies everything in the Ruleset that the kernel is told.
 func (rs *Ruleset) Digest() string {
 	text := fmt.Appendf(nil, "%s %s %s %q\n", rs.Mode, rs.FastPath, rs.Fallback, rs.Interfaces)
-	for _, source := range rs.Sources {
+	for _, source := range rs.IPSets {
 		text = fmt.Appendf(text, "source %q %q %x\n", source.Name, source.Via, source.Members.Digest())
 	}
 	for _, rule := range rs.Rules {
-		text = fmt.Appendf(text, "rule %q %s %d %t %d\n", rule.Name, rule.Mode, rule.Ports, rule.Public, rule.Sources)
+		text = fmt.Appendf(text, "rule %q %s %d %t %d\n", rule.Name, rule.Mode, rule.Ports, rule.Public, rule.IPSets)
 	}
 	sum := sha256.Sum256(text)
 	return hex.EncodeToString(sum[:16])
 }
 
-// SameButForMembers reports whether the kernel is told nothing different but the members of the Sources.
+// SameButForMembers reports whether the kernel is told nothing different but the members of the IPSets.
 func (rs *Ruleset) SameButForMembers(other *Ruleset) bool {
 	withoutMembers := func(rs Ruleset) string {
-		rs.Sources = slices.Clone(rs.Sources)
-		for i := range rs.Sources {
-			rs.Sources[i].Members = addrset.Set{}
+		rs.IPSets = slices.Clone(rs.IPSets)
+		for i := range rs.IPSets {
+			rs.IPSets[i].Members = addrset.Set{}
 		}
 		return rs.Digest()
 	}

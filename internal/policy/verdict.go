@@ -32,8 +32,8 @@ type Verdict struct {
 	// Rule is the rule that decided, or nil if none names the port.
 	// For hidden ports it is the first enforced rule that does not allow the source.
 	Rule *Rule
-	// Source is what let the packet pass, or nil.
-	Source *Source
+	// IPSet is what let the packet pass, or nil.
+	IPSet *IPSet
 }
 
 // Loopback is the interface on which nothing is guarded.
@@ -57,7 +57,7 @@ func (rs *Ruleset) Judge(p Packet) Verdict {
 		return Verdict{Action: Pass, Rule: rule}
 	}
 	if source := rs.admitting(rule, p); source != nil {
-		return Verdict{Action: Pass, Rule: rule, Source: source}
+		return Verdict{Action: Pass, Rule: rule, IPSet: source}
 	}
 	if rule.Mode == Audit {
 		return Verdict{Action: Audited, Rule: rule}
@@ -75,9 +75,9 @@ func (rs *Ruleset) RuleFor(protocol Protocol, port uint16) *Rule {
 	return nil
 }
 
-func (rs *Ruleset) admitting(rule *Rule, p Packet) *Source {
-	for _, i := range rule.Sources {
-		source := &rs.Sources[i]
+func (rs *Ruleset) admitting(rule *Rule, p Packet) *IPSet {
+	for _, i := range rule.IPSets {
+		source := &rs.IPSets[i]
 		counts := len(source.Via) == 0 || p.Interface != "" && source.CountsOn(p.Interface)
 		if counts && source.Members.Contains(p.Source) {
 			return source

@@ -91,9 +91,9 @@ func wantOf(rs *policy.Ruleset, rule *policy.Rule, as string, members addrset.Se
 		return WantAllowed, true
 	}
 	denied, complete := members, true
-	for _, i := range rule.Sources {
-		denied = denied.Without(rs.Sources[i].Members)
-		complete = complete && !rs.Sources[i].Members.IsEmpty() // An empty Source waits for Kubernetes.
+	for _, i := range rule.IPSets {
+		denied = denied.Without(rs.IPSets[i].Members)
+		complete = complete && !rs.IPSets[i].Members.IsEmpty() // An empty IPSet waits for Kubernetes.
 	}
 	switch {
 	case members.IsEmpty():

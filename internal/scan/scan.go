@@ -125,8 +125,8 @@ func reachUnder(rs *policy.Ruleset, rule *policy.Rule, addresses []netip.Addr) R
 		}
 		_, family := addrset.Number(addr)
 		shutOut := internet[family]
-		for _, i := range rule.Sources {
-			source := &rs.Sources[i]
+		for _, i := range rule.IPSets {
+			source := &rs.IPSets[i]
 			if len(source.Members.Spans(family)) > 0 {
 				reach = Zones
 			}

@@ -40,8 +40,8 @@ func zoneFor(rs *policy.Ruleset, rule *policy.Rule) string {
 	switch {
 	case slices.Contains(rule.Allow, policy.ZoneCluster):
 		return policy.ZoneCluster
-	case len(rule.Sources) > 0:
-		return rs.Sources[rule.Sources[0]].Zone
+	case len(rule.IPSets) > 0:
+		return rs.IPSets[rule.IPSets[0]].Zone
 	case len(rule.Allow) > 0:
 		return rule.Allow[0]
 	}
@@ -51,20 +51,20 @@ func zoneFor(rs *policy.Ruleset, rule *policy.Rule) string {
 func allows(rs *policy.Ruleset, rule *policy.Rule, zone string) bool {
 	// A profile names only well-known zones, and the cluster includes them all.
 	return slices.Contains(rule.Allow, zone) || slices.Contains(rule.Allow, policy.ZoneCluster) ||
-		slices.ContainsFunc(rule.Sources, func(i int) bool { return rs.Sources[i].Zone == zone })
+		slices.ContainsFunc(rule.IPSets, func(i int) bool { return rs.IPSets[i].Zone == zone })
 }
 
-// viaOf returns a Source that counts on the same interfaces as the zone.
-func viaOf(rs *policy.Ruleset, zone string) *policy.Source {
-	for i := range rs.Sources {
-		if zone != "" && rs.Sources[i].Zone == zone {
-			return &rs.Sources[i]
+// viaOf returns an IPSet that counts on the same interfaces as the zone.
+func viaOf(rs *policy.Ruleset, zone string) *policy.IPSet {
+	for i := range rs.IPSets {
+		if zone != "" && rs.IPSets[i].Zone == zone {
+			return &rs.IPSets[i]
 		}
 	}
-	return &policy.Source{}
+	return &policy.IPSet{}
 }
 
-func entriesFor(sources []Source, subnets bool, zone *policy.Source) []Entry {
+func entriesFor(sources []Source, subnets bool, zone *policy.IPSet) []Entry {
 	// A policy reads an IPv4-mapped address as IPv4, so such an entry would admit someone else.
 	sources = slices.DeleteFunc(slices.Clone(sources), func(s Source) bool { return s.Address.Is4In6() })
 	slices.SortFunc(sources, func(a, b Source) int { return a.Address.Compare(b.Address) })
@@ -89,7 +89,7 @@ func entriesFor(sources []Source, subnets bool, zone *policy.Source) []Entry {
 }
 
 // entryOf describes a range, given the sources in it in ascending order.
-func entryOf(span netipx.IPRange, sources []Source, zone *policy.Source) Entry {
+func entryOf(span netipx.IPRange, sources []Source, zone *policy.IPSet) Entry {
 	entry := Entry{Text: span.String()}
 	if prefix, ok := span.Prefix(); ok && prefix.IsSingleIP() {
 		entry.Text = prefix.Addr().String()

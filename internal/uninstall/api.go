@@ -16,7 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
-	"portguard/internal/kube"
+	"portguard/internal/members/kube"
 )
 
 const requestTimeout = 30 * time.Second

@@ -10,8 +10,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"portguard/internal/kube"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/members/kube"
 )
 
 func TestDaemonFollowsNodesThatJoinMoveAndLeave(t *testing.T) {

@@ -13,9 +13,9 @@ import (
 	"strings"
 	"testing"
 
-	"portguard/internal/kube"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 )
 

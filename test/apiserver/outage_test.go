@@ -21,8 +21,8 @@ import (
 	"testing"
 	"time"
 
-	"portguard/internal/kube"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 )
 

@@ -13,8 +13,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"portguard/internal/kube"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/members/kube"
 )
 
 const (

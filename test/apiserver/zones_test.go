@@ -11,9 +11,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"portguard/internal/addrset"
-	"portguard/internal/kube"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 	"portguard/test/apiserver/controlplane"
 )

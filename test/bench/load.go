@@ -140,8 +140,8 @@ func single(ip netip.Addr) netip.Prefix { return netip.PrefixFrom(ip, ip.BitLen(
 
 func withMembers(rs *policy.Ruleset, source string, members ...netip.Prefix) *policy.Ruleset {
 	changed := *rs
-	changed.Sources = slices.Clone(rs.Sources)
-	s := &changed.Sources[slices.IndexFunc(rs.Sources, func(s policy.Source) bool { return s.Name == source })]
+	changed.IPSets = slices.Clone(rs.IPSets)
+	s := &changed.IPSets[slices.IndexFunc(rs.IPSets, func(s policy.IPSet) bool { return s.Name == source })]
 	s.Members = s.Members.Union(addrset.Of(members...))
 	return &changed
 }

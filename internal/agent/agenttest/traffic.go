@@ -13,9 +13,9 @@ import (
 	"sync"
 	"time"
 
-	"portguard/internal/endpoints"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/server"
 )
 
 // silence is how long a connection must go unanswered to count as dropped. The kernel answers within the send.
@@ -105,7 +105,7 @@ func (n *Node) Besiege(port uint16) {
 
 // Get asks the daemon's endpoints. The status is zero if they do not answer.
 func (n *Node) Get(path string) (status int, body string) {
-	response, err := n.Node.HTTPClient().Get("http://" + endpoints.DefaultListen + path)
+	response, err := n.Node.HTTPClient().Get("http://" + server.DefaultListen + path)
 	if err != nil {
 		return 0, err.Error()
 	}

@@ -20,8 +20,8 @@ const (
 
 func isWorthAmending(rs *policy.Ruleset) bool {
 	spans := 0
-	for i := range rs.Sources {
-		spans += rs.Sources[i].Members.Len()
+	for i := range rs.IPSets {
+		spans += rs.IPSets[i].Members.Len()
 	}
 	return spans >= amendedSpans
 }
@@ -46,7 +46,7 @@ func planAmendment(g *generation, held, wanted *policy.Ruleset) *amendment {
 	if !g.TakesAmendments || held == nil || held.Digest() != g.Ruleset || !held.SameButForMembers(wanted) {
 		return nil
 	}
-	moves, few := movesBetween(held.Sources, wanted.Sources)
+	moves, few := movesBetween(held.IPSets, wanted.IPSets)
 	if !few {
 		return nil
 	}
@@ -73,7 +73,7 @@ func planAmendment(g *generation, held, wanted *policy.Ruleset) *amendment {
 }
 
 // movesBetween returns disjoint prefixes for the addresses whose sources differ, if they are few.
-func movesBetween(before, after []policy.Source) (_ map[netip.Prefix]move, few bool) {
+func movesBetween(before, after []policy.IPSet) (_ map[netip.Prefix]move, few bool) {
 	var moved addrset.Set
 	for i := range before {
 		if was, is := before[i].Members, after[i].Members; was.Digest() != is.Digest() {

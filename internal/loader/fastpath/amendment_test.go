@@ -33,15 +33,15 @@ func newAmendable(t *testing.T) *amendable {
 	a := &amendable{fixture: newFixture(t, labtest.Namespace(t)), t: t, rs: guarding(policy.XDP, addrset.Set{})}
 	a.hasFallback = true
 	_, _ = a.ns.Netlink.ConntrackTableList(1, unix.AF_INET) // Without the module, UDP would be left to the fallback.
-	a.rs.Sources, a.rs.Rules[0].Sources = sourcesOf([]addrset.Set{largeZone(), {}, {}}), []int{0, 2}
+	a.rs.IPSets, a.rs.Rules[0].IPSets = sourcesOf([]addrset.Set{largeZone(), {}, {}}), []int{0, 2}
 	a.run = a.judge(t, a.rs)
 	return a
 }
 
 func (a *amendable) with(source int, members addrset.Set) *policy.Ruleset {
 	changed := *a.rs
-	changed.Sources = slices.Clone(a.rs.Sources)
-	changed.Sources[source].Members = members
+	changed.IPSets = slices.Clone(a.rs.IPSets)
+	changed.IPSets[source].Members = members
 	return &changed
 }
 
@@ -69,7 +69,7 @@ func (a *amendable) expect(around addrset.Set, rulesets ...*policy.Ruleset) {
 
 func TestAmendmentsAgreeWithTheReference(t *testing.T) {
 	a, rng := newAmendable(t), rand.New(rand.NewPCG(6, 6))
-	spans := a.rs.Sources[0].Members.Spans
+	spans := a.rs.IPSets[0].Members.Spans
 	// Changes crowd around two members of the large zone, so that their prefixes nest and overlap.
 	var crowded []string
 	for _, family := range addrset.Families {
@@ -78,11 +78,11 @@ func TestAmendmentsAgreeWithTheReference(t *testing.T) {
 	}
 	var earlier []addrset.Set
 	for step := range max(effort(60), 10) {
-		source, block := rng.IntN(len(a.rs.Sources)), scatter(rng, crowded[step%2], 1+rng.IntN(2), 5)
+		source, block := rng.IntN(len(a.rs.IPSets)), scatter(rng, crowded[step%2], 1+rng.IntN(2), 5)
 		if step == 8 || step == 9 {
 			source, block = 2, setOf([]string{"10.0.0.0/8", "fd00::/64"}[step%2])
 		}
-		members := a.rs.Sources[source].Members
+		members := a.rs.IPSets[source].Members
 		if outside := block.Without(members); outside.IsEmpty() || rng.IntN(3) == 0 && !outside.Equal(block) {
 			members = members.Without(block)
 		} else {
@@ -129,7 +129,7 @@ func TestRecoveryAdmitsBothPoliciesUntilItCommits(t *testing.T) {
 func TestWhatCannotBeAmendedIsBuiltAgain(t *testing.T) {
 	a, rng := newAmendable(t), rand.New(rand.NewPCG(7, 7))
 	grown := func(by int) *policy.Ruleset {
-		return a.with(2, a.rs.Sources[2].Members.Union(scatter(rng, "10.0.0.0/8", by, 0)))
+		return a.with(2, a.rs.IPSets[2].Members.Union(scatter(rng, "10.0.0.0/8", by, 0)))
 	}
 	for _, step := range []struct {
 		name   string

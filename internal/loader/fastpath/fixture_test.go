@@ -41,8 +41,8 @@ func setOf(prefixes ...string) addrset.Set {
 func guarding(hook policy.FastPath, members addrset.Set) *policy.Ruleset {
 	return &policy.Ruleset{
 		Mode: policy.Enforce, FastPath: hook, Fallback: policy.NoFallback,
-		Sources: []policy.Source{{Name: "members", Members: members}},
-		Rules: []policy.Rule{{Name: "kubelet", Mode: policy.Enforce, Sources: []int{0}, Ports: []policy.PortRange{
+		IPSets: []policy.IPSet{{Name: "members", Members: members}},
+		Rules: []policy.Rule{{Name: "kubelet", Mode: policy.Enforce, IPSets: []int{0}, Ports: []policy.PortRange{
 			{Protocol: policy.TCP, First: guardedPort, Last: guardedPort},
 			{Protocol: policy.UDP, First: guardedPort, Last: guardedPort},
 		}}},

@@ -135,7 +135,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[poli
 		UsesVia: usesVia(rs), HasFallback: hasFallback, TakesAmendments: g.TakesAmendments,
 	}
 	t.fillRules(rs, counters)
-	if t.fillSources(rs.Sources, &settings); t.err != nil {
+	if t.fillSources(rs.IPSets, &settings); t.err != nil {
 		return nil, t.err
 	}
 	if err := g.loadPrograms(t, settings, rs.FastPath, predecessors); err != nil {

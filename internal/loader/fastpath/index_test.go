@@ -50,9 +50,9 @@ func zoneShapes() map[string][]addrset.Set {
 	}
 }
 
-func sourcesOf(sets []addrset.Set) (sources []policy.Source) {
+func sourcesOf(sets []addrset.Set) (sources []policy.IPSet) {
 	for _, set := range sets {
-		sources = append(sources, policy.Source{Members: set})
+		sources = append(sources, policy.IPSet{Members: set})
 	}
 	return sources
 }
@@ -63,9 +63,9 @@ func TestProgramFindsMembersAtEveryEdge(t *testing.T) {
 		// Every other source is allowed, so that a wrong membership shows as well as a wrong span.
 		for firstAllowed := range min(len(sets), 2) {
 			rs := guarding(policy.TC, addrset.Set{})
-			rs.Sources, rs.Rules[0].Sources = sourcesOf(sets), nil
+			rs.IPSets, rs.Rules[0].IPSets = sourcesOf(sets), nil
 			for i := firstAllowed; i < len(sets); i += 2 {
-				rs.Rules[0].Sources = append(rs.Rules[0].Sources, i)
+				rs.Rules[0].IPSets = append(rs.Rules[0].IPSets, i)
 			}
 			run := f.judge(t, rs)
 			for _, set := range append(sets, setOf("0.0.0.0/1", "8000::/1")) {

@@ -74,8 +74,8 @@ func (s *selection) add(iface *host.Interface) {
 
 // countsOn returns the sources that count on the named interface.
 func (s *selection) countsOn(name string) (mask bpfSourceMask) {
-	for i := range s.rules.Sources {
-		if source := &s.rules.Sources[i]; len(source.Via) == 0 || name != "" && source.CountsOn(name) {
+	for i := range s.rules.IPSets {
+		if source := &s.rules.IPSets[i]; len(source.Via) == 0 || name != "" && source.CountsOn(name) {
 			mask.add(i)
 		}
 	}

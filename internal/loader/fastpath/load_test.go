@@ -18,18 +18,18 @@ import (
 // largest has as many rules and sources as a policy can, and every feature that adds code.
 func largest() *policy.Ruleset {
 	rs := guarding(policy.XDP, setOf("10.0.0.0/24"))
-	for i := 1; i < policy.MaxSources; i++ {
+	for i := 1; i < policy.MaxIPSets; i++ {
 		members := setOf(fmt.Sprintf("10.%d.%d.0/24", 1+i/256, i%256))
-		rs.Sources = append(rs.Sources, policy.Source{Name: fmt.Sprint(i), Members: members, Via: []string{"eth*"}[:i%2]})
+		rs.IPSets = append(rs.IPSets, policy.IPSet{Name: fmt.Sprint(i), Members: members, Via: []string{"eth*"}[:i%2]})
 	}
 	for i := 1; i < policy.MaxRules; i++ {
 		rs.Rules = append(rs.Rules, policy.Rule{
-			Name: fmt.Sprint(i), Mode: []policy.Mode{policy.Enforce, policy.Audit}[i%2], Sources: []int{i},
+			Name: fmt.Sprint(i), Mode: []policy.Mode{policy.Enforce, policy.Audit}[i%2], IPSets: []int{i},
 			Ports: []policy.PortRange{{Protocol: policy.SCTP, First: uint16(i), Last: uint16(i)}},
 		})
 	}
-	rs.Rules[0].Sources = []int{policy.MaxSources - 2}
-	rs.Sources[0].Members = largeZone()
+	rs.Rules[0].IPSets = []int{policy.MaxIPSets - 2}
+	rs.IPSets[0].Members = largeZone()
 	return rs
 }
 

@@ -37,7 +37,7 @@ func newSpec() (*ebpf.CollectionSpec, error) {
 }
 
 func usesVia(rs *policy.Ruleset) bool {
-	return slices.ContainsFunc(rs.Sources, func(s policy.Source) bool { return len(s.Via) > 0 })
+	return slices.ContainsFunc(rs.IPSets, func(s policy.IPSet) bool { return len(s.Via) > 0 })
 }
 
 // jiffiesPerSecond is the kernel's HZ, which is also the resolution of its coarse clocks.

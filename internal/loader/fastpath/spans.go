@@ -23,7 +23,7 @@ type memberships struct {
 	numbers map[bpfSourceMask]uint32
 	// lastToggle holds, for each source, the two memberships between which it last switched.
 	// A big zone mostly switches between the same two, which spares the map.
-	lastToggle [policy.MaxSources][2]uint32
+	lastToggle [policy.MaxIPSets][2]uint32
 }
 
 func newMemberships() *memberships {
@@ -54,7 +54,7 @@ type partition struct {
 }
 
 // partitionOf sweeps over the edges of all sources in order.
-func partitionOf(sources []policy.Source, family addrset.Family, numbering *memberships) partition {
+func partitionOf(sources []policy.IPSet, family addrset.Family, numbering *memberships) partition {
 	var edges edgeQueue
 	size := 1
 	for i := range sources {

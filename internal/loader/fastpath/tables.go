@@ -35,7 +35,7 @@ func (t *tables) fillRules(rs *policy.Ruleset, counters map[policy.RuleID]uint32
 	fillArray(t, bpfMapRules, len(guarding), func(rules []bpfRule) {
 		for i, rule := range guarding {
 			rules[i] = bpfRule{Counter: counters[rule.ID()], Enforces: rule.Enforces()}
-			for _, source := range rule.Sources {
+			for _, source := range rule.IPSets {
 				rules[i].Allowed.add(source)
 			}
 		}
@@ -56,7 +56,7 @@ func (t *tables) fillRules(rs *policy.Ruleset, counters map[policy.RuleID]uint32
 	})
 }
 
-func (t *tables) fillSources(sources []policy.Source, settings *bpfSettings) {
+func (t *tables) fillSources(sources []policy.IPSet, settings *bpfSettings) {
 	numbering := newMemberships()
 	ipv4, ipv6 := partitionOf(sources, addrset.IPv4, numbering), partitionOf(sources, addrset.IPv6, numbering)
 	// The sieves stand in front of the buckets too, so they are made while the partitions are whole.

@@ -157,13 +157,13 @@ func sample() layer.Want { return sampleWith(members("10.0.0.0/24", "fd00::/64")
 
 func sampleWith(nodes addrset.Set) layer.Want {
 	return layer.Want{Host: &host.Snapshot{}, Ruleset: &policy.Ruleset{
-		Mode:    policy.Enforce,
-		Sources: []policy.Source{{Name: "nodes", Members: nodes}},
+		Mode:   policy.Enforce,
+		IPSets: []policy.IPSet{{Name: "nodes", Members: nodes}},
 		Rules: []policy.Rule{
-			{Name: "private", Mode: policy.Enforce, Sources: []int{0}, Ports: []policy.PortRange{
+			{Name: "private", Mode: policy.Enforce, IPSets: []int{0}, Ports: []policy.PortRange{
 				{Protocol: policy.TCP, First: 10248, Last: 10255}, port(policy.UDP, guardedPort), port(unix.IPPROTO_IPIP, 0),
 			}},
-			{Name: "trial", Mode: policy.Audit, Sources: []int{0}, Ports: []policy.PortRange{port(policy.UDP, auditedPort)}},
+			{Name: "trial", Mode: policy.Audit, IPSets: []int{0}, Ports: []policy.PortRange{port(policy.UDP, auditedPort)}},
 		},
 	}}
 }

@@ -15,11 +15,11 @@ const fastPathChain = "audited_by_fast_path"
 // addRules adds each rule's counters, and a chain for each that guards anything.
 func (l *layout) addRules(in inputs) {
 	rs := in.ruleset
-	admit := make([][]rule, len(rs.Sources))
+	admit := make([][]rule, len(rs.IPSets))
 	admitting := func(sources []int) (rules []rule) {
 		for _, i := range sources {
 			if admit[i] == nil {
-				admit[i] = l.addSource(rs.Sources[i])
+				admit[i] = l.addSource(rs.IPSets[i])
 			}
 			rules = append(rules, admit[i]...)
 		}
@@ -40,15 +40,15 @@ func (l *layout) addRules(in inputs) {
 		}
 		switch {
 		case r.Enforces():
-			l.addEnforcing(r.Name, admitting(r.Sources))
-			enforced = append(enforced, r.Sources)
+			l.addEnforcing(r.Name, admitting(r.IPSets))
+			enforced = append(enforced, r.IPSets)
 		case r.Guards():
-			l.addAuditing(r.Name, admitting(r.Sources))
+			l.addAuditing(r.Name, admitting(r.IPSets))
 		}
 	}
 	l.counters = append(l.counters, ruleItem(droppedCounter, policy.HiddenPorts))
 	if len(enforced) > 0 {
-		shared, others := reachingAll(rs.Sources, enforced)
+		shared, others := reachingAll(rs.IPSets, enforced)
 		rules := admitting(shared)
 		for _, source := range others {
 			rules = append(rules, l.addSource(source)...)
@@ -85,7 +85,7 @@ func (l *layout) addAuditing(name string, admit []rule) {
 }
 
 // addSource adds a source's sets, and returns the rules that accept its members.
-func (l *layout) addSource(source policy.Source) []rule {
+func (l *layout) addSource(source policy.IPSet) []rule {
 	var admit chain
 	for _, f := range families {
 		if len(source.Members.Spans(f.Family)) > 0 {
@@ -99,7 +99,7 @@ func (l *layout) addSource(source policy.Source) []rule {
 }
 
 // addMembers returns the code that accepts a packet from one of the source's members.
-func (l *layout) addMembers(source policy.Source, f family) code {
+func (l *layout) addMembers(source policy.IPSet, f family) code {
 	label := "from" + f.suffix + "_" + identifier(source.Name)
 	key := zoneKey{label, source.Members.Digest()}
 	zone := l.earlierZones[key]
@@ -118,7 +118,7 @@ func (l *layout) addMembers(source policy.Source, f family) code {
 
 // reachingAll finds who is admitted by every one of the rules, each given as its indexes in sources.
 // That is the sources that all rules share, and others that it makes from where the rest overlap.
-func reachingAll(sources []policy.Source, rules [][]int) (shared []int, others []policy.Source) {
+func reachingAll(sources []policy.IPSet, rules [][]int) (shared []int, others []policy.IPSet) {
 	for _, i := range rules[0] {
 		if !slices.ContainsFunc(rules, func(r []int) bool { return !slices.Contains(r, i) }) {
 			shared = append(shared, i)
@@ -136,7 +136,7 @@ func reachingAll(sources []policy.Source, rules [][]int) (shared []int, others [
 		return overlap(unions)
 	}
 	everywhere := admittedOn("*")
-	others = []policy.Source{{Name: "every rule", Members: everywhere}}
+	others = []policy.IPSet{{Name: "every rule", Members: everywhere}}
 	// Patterns are nested or disjoint, so the narrowest that fits an interface decides what counts on it.
 	var patterns []string
 	for _, source := range sources {
@@ -145,7 +145,7 @@ func reachingAll(sources []policy.Source, rules [][]int) (shared []int, others [
 	slices.Sort(patterns)
 	for _, pattern := range slices.Compact(patterns) {
 		members := admittedOn(pattern).Without(everywhere)
-		others = append(others, policy.Source{Name: "every rule via " + pattern, Members: members, Via: []string{pattern}})
+		others = append(others, policy.IPSet{Name: "every rule via " + pattern, Members: members, Via: []string{pattern}})
 	}
 	return shared, others
 }

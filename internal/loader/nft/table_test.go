@@ -121,10 +121,10 @@ func TestListingLoadsBack(t *testing.T) {
 	n, want := newNode(t), sample()
 	hostile := "a\"; flush ruleset; #\n\\$x é" + strings.Repeat("é", 200)
 	rs := want.Ruleset
-	rs.Sources = append(rs.Sources,
-		policy.Source{Name: hostile, Members: members("0.0.0.0/0", "::/0"), Via: []string{"tun*", "eth1"}},
-		policy.Source{Name: "large", Members: scattered(2 * largestPiece)})
-	rs.Rules = append(rs.Rules, policy.Rule{Name: hostile, Mode: policy.Enforce, Sources: []int{1, 2}, Ports: []policy.PortRange{
+	rs.IPSets = append(rs.IPSets,
+		policy.IPSet{Name: hostile, Members: members("0.0.0.0/0", "::/0"), Via: []string{"tun*", "eth1"}},
+		policy.IPSet{Name: "large", Members: scattered(2 * largestPiece)})
+	rs.Rules = append(rs.Rules, policy.Rule{Name: hostile, Mode: policy.Enforce, IPSets: []int{1, 2}, Ports: []policy.PortRange{
 		{Protocol: policy.SCTP, First: 60000, Last: 65535},
 	}})
 	want.FastPathAudits = []int{77}

@@ -38,12 +38,12 @@ func randomRuleset(random *rand.Rand, ports []policy.PortRange) *policy.Ruleset 
 		for range random.IntN(30) {
 			b.AddAddr(randomSource(random))
 		}
-		rs.Sources = append(rs.Sources, policy.Source{Name: fmt.Sprint("zone ", i), Members: b.Set(), Via: vias[random.IntN(len(vias))]})
+		rs.IPSets = append(rs.IPSets, policy.IPSet{Name: fmt.Sprint("zone ", i), Members: b.Set(), Via: vias[random.IntN(len(vias))]})
 	}
 	for i := range rs.Rules {
 		rs.Rules[i] = policy.Rule{
 			Name: fmt.Sprint("rule ", i), Mode: []policy.Mode{policy.Enforce, policy.Enforce, policy.Audit}[random.IntN(3)],
-			Public: random.IntN(8) == 0, Sources: random.Perm(len(rs.Sources))[:random.IntN(4)],
+			Public: random.IntN(8) == 0, IPSets: random.Perm(len(rs.IPSets))[:random.IntN(4)],
 		}
 	}
 	for _, r := range ports {

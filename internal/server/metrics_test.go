@@ -1,4 +1,4 @@
-package metrics_test
+package server_test
 
 import (
 	"encoding/json"
@@ -14,21 +14,21 @@ import (
 
 	"portguard/internal/loader"
 	"portguard/internal/loader/layer"
-	"portguard/internal/metrics"
 	"portguard/internal/policy"
+	"portguard/internal/server"
 )
 
-func scrape(t *testing.T, reading metrics.Reading) string {
+func scrape(t *testing.T, reading server.Reading) string {
 	t.Helper()
 	response := httptest.NewRecorder()
-	metrics.Handler(func() metrics.Reading { return reading }).ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	server.Metrics(func() server.Reading { return reading }).ServeHTTP(response, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 	if response.Code != http.StatusOK {
 		t.Fatalf("status %d: %s", response.Code, response.Body)
 	}
 	return response.Body.String()
 }
 
-func fullReading(t *testing.T) metrics.Reading {
+func fullReading(t *testing.T) server.Reading {
 	t.Helper()
 	text, err := policy.ClusterText([]string{"10.0.0.0/24", "10.0.1.0/24", "10.9.0.0/16", "fd00::/64"})
 	if err != nil {
@@ -42,7 +42,7 @@ func fullReading(t *testing.T) metrics.Reading {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return metrics.Reading{
+	return server.Reading{
 		Ready: true, Ruleset: rs, Reloads: 3, ReloadFailures: 2, Repairs: 1, Version: "1.2.3",
 		Status: loader.Status{
 			Present: true, Fallback: policy.Nftables, HiddenPorts: 7,
@@ -91,7 +91,7 @@ portguard_zone_ranges{family="ipv6",zone="cluster"} 1`, "\n") {
 }
 
 func TestNothingReadGivesNoFalseCounts(t *testing.T) {
-	text := scrape(t, metrics.Reading{})
+	text := scrape(t, server.Reading{})
 	if !strings.Contains(text, "\nportguard_ready 0\n") || strings.Contains(text, "_packets_total") {
 		t.Errorf("want only that the node is not ready:\n%s", text)
 	}

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"portguard/internal/demo"
+	"portguard/internal/lab/demo"
 	"portguard/internal/lab/labtest"
 )
 

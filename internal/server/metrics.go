@@ -1,6 +1,4 @@
-// Package metrics shows the guard's state to Prometheus. It keeps no state:
-// counts live in the kernel, and each scrape reads them there.
-package metrics
+package server
 
 import (
 	"net/http"
@@ -28,8 +26,8 @@ type Reading struct {
 // maxScrapes bounds the work that clients can cause at once.
 const maxScrapes = 4
 
-// Handler serves the metrics. It calls read once for each scrape, from any goroutine.
-func Handler(read func() Reading) http.Handler {
+// Metrics serves the metrics. It calls read once for each scrape, from any goroutine.
+func Metrics(read func() Reading) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collector(read), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes, ErrorHandling: promhttp.ContinueOnError})

@@ -1,6 +1,6 @@
-// Package endpoints serves /healthz, /readyz, /metrics and the relayed health checks.
+// Package server serves /healthz, /readyz, /metrics and the relayed health checks.
 // It may face anyone, so a request can cost little, learns little and is never logged.
-package endpoints
+package server
 
 import (
 	"cmp"
