@@ -96,7 +96,7 @@ func (a *app) readSeen() (seen suggest.Seen, err error) {
 	if seen.Counts, err = guard.Counts(); err != nil {
 		return seen, err
 	}
-	seen.Sightings, err = guard.Sightings()
+	seen.Sightings, err = guard.AuditedSources()
 	return seen, err
 }
 

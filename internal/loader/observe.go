@@ -22,15 +22,15 @@ func (g *Guard) Counts() (map[policy.RuleID]layer.Count, error) {
 	})
 }
 
-// Sightings returns the audited sources of both layers, by rule and source.
-func (g *Guard) Sightings() ([]layer.Sighting, error) {
-	var all []layer.Sighting
+// AuditedSources returns the audited sources of both layers, by rule and source.
+func (g *Guard) AuditedSources() ([]layer.AuditedSource, error) {
+	var all []layer.AuditedSource
 	err := g.eachLayer(func(l layer.Layer) error {
-		sightings, err := l.Sightings()
-		all = append(all, sightings...)
+		sources, err := l.AuditedSources()
+		all = append(all, sources...)
 		return err
 	})
-	slices.SortFunc(all, func(a, b layer.Sighting) int {
+	slices.SortFunc(all, func(a, b layer.AuditedSource) int {
 		return cmp.Or(cmp.Compare(a.Rule, b.Rule), a.Source.Compare(b.Source), a.First.Compare(b.First))
 	})
 	merged := all[:0]

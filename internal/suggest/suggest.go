@@ -15,7 +15,7 @@ import (
 // Seen is what the kernel has recorded. Read Counts first, so that packets in between do not look lost.
 type Seen struct {
 	Counts    map[policy.RuleID]layer.Count
-	Sightings []layer.Sighting
+	Sightings []layer.AuditedSource
 	// InterfaceOf names the interface on which a source's packets arrive.
 	InterfaceOf func(netip.Addr) string
 }
@@ -62,7 +62,7 @@ type Source struct {
 
 // For returns, in the policy's order, the rules of rs that would have dropped someone or that saw only a sample.
 func For(rs *policy.Ruleset, seen Seen, options Options) []Rule {
-	byRule := map[policy.RuleID][]layer.Sighting{}
+	byRule := map[policy.RuleID][]layer.AuditedSource{}
 	for _, s := range seen.Sightings {
 		byRule[s.Rule] = append(byRule[s.Rule], s)
 	}
@@ -97,7 +97,7 @@ func For(rs *policy.Ruleset, seen Seen, options Options) []Rule {
 	return rules
 }
 
-func sourcesOf(sightings []layer.Sighting) []Source {
+func sourcesOf(sightings []layer.AuditedSource) []Source {
 	sources := make([]Source, len(sightings))
 	for i, s := range sightings {
 		sources[i] = Source{Address: s.Source, Public: host.IsPublic(s.Source), Packets: s.Packets, FirstSeen: s.First, LastSeen: s.Last}

@@ -21,7 +21,7 @@ func seenBy(rule string, sources ...string) Seen {
 	var count layer.Count
 	for i, source := range sources {
 		packets := uint64(i + 1)
-		seen.Sightings = append(seen.Sightings, layer.Sighting{Rule: policy.IDOf(rule), Source: netip.MustParseAddr(source), Packets: packets})
+		seen.Sightings = append(seen.Sightings, layer.AuditedSource{Rule: policy.IDOf(rule), Source: netip.MustParseAddr(source), Packets: packets})
 		count.Audited += packets
 	}
 	seen.Counts = map[policy.RuleID]layer.Count{policy.IDOf(rule): count}

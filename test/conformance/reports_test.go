@@ -193,22 +193,22 @@ func TestAFloodIsCountedWholeAndReportedInPart(t *testing.T) {
 	})
 }
 
-func TestSightingsSumUpAuditedSources(t *testing.T) {
+func TestAuditedSourcesAreSummedUp(t *testing.T) {
 	withFrames(t, func(n *node, eth0 *wire) {
 		n.check(mixedModes, eth0.dropsAndAudits()...)
 		n.apply(mixedModes + "  - {name: new, ports: [1], allow: []}")
 		n.expect(eth0.dropsAndAudits()...)
 		n.expect(eth0.carries(udp(v4.outsider, v4.node, 8472)).auditedBy("trial"))
 
-		got, err := n.newGuard().Sightings()
+		got, err := n.newGuard().AuditedSources()
 		n.must(err)
-		slices.SortFunc(got, func(a, b layer.Sighting) int { return a.Source.Compare(b.Source) })
+		slices.SortFunc(got, func(a, b layer.AuditedSource) int { return a.Source.Compare(b.Source) })
 		now := time.Now()
-		if diff := cmp.Diff([]layer.Sighting{
+		if diff := cmp.Diff([]layer.AuditedSource{
 			{Rule: policy.IDOf("trial"), Source: v4.outsider, Packets: 3, First: now, Last: now},
 			{Rule: policy.IDOf("trial"), Source: v6.outsider, Packets: 2, First: now, Last: now},
 		}, got, comparingReports...); diff != "" {
-			n.t.Errorf("sightings (-want +got):\n%s", diff)
+			n.t.Errorf("audited sources (-want +got):\n%s", diff)
 		}
 	})
 }

@@ -89,13 +89,13 @@ func entriesOf[K comparable, V any](m *ebpf.Map) (map[K]V, error) {
 	}
 }
 
-// Sightings implements layer.Layer.
-func (p *Path) Sightings() ([]layer.Sighting, error) {
+// AuditedSources implements layer.Layer.
+func (p *Path) AuditedSources() ([]layer.AuditedSource, error) {
 	entries, err := readLasting[bpfSightingKey, bpfSighting](p, bpfMapSightings)
 	boot := bootTime()
-	sightings := make([]layer.Sighting, 0, len(entries))
+	sightings := make([]layer.AuditedSource, 0, len(entries))
 	for key, seen := range entries {
-		sightings = append(sightings, layer.Sighting{
+		sightings = append(sightings, layer.AuditedSource{
 			Rule: policy.RuleID(key.Rule), Source: addrFrom(key.Source.Words, uint8(key.IpVersion)), Packets: seen.Packets,
 			First: boot.Add(time.Duration(seen.FirstBootNs)), Last: boot.Add(time.Duration(seen.LastBootNs)),
 		})

@@ -53,8 +53,8 @@ type Event struct {
 	Source, Destination netip.AddrPort
 }
 
-// Sighting sums up the audited packets of one source under one rule.
-type Sighting struct {
+// AuditedSource sums up the audited packets of one source under one rule.
+type AuditedSource struct {
 	Rule        policy.RuleID
 	Source      netip.Addr
 	Packets     uint64
@@ -70,8 +70,8 @@ type Layer interface {
 	Remove() error
 	// Counts returns each rule's counters, which last for as long as the rule keeps its name.
 	Counts() (map[policy.RuleID]Count, error)
-	// Sightings returns the sources that were audited, from a table of bounded size in the kernel.
-	Sightings() ([]Sighting, error)
+	// AuditedSources returns the sources that were audited, from a table of bounded size in the kernel.
+	AuditedSources() ([]AuditedSource, error)
 	// Events follows a rate-limited sample of packets until ctx ends, and then closes the channel.
 	// Several processes can follow at once, and following goes on when the layer is replaced.
 	Events(ctx context.Context) (<-chan Event, error)

@@ -113,7 +113,7 @@ func TestSightingsOutlastReloads(t *testing.T) {
 	enforcing := sample()
 	enforcing.Ruleset.Rules[1].Mode = policy.Enforce
 	n.apply(enforcing)
-	got := inside(n, New().Sightings)
+	got := inside(n, New().AuditedSources)
 	if len(got) != 2 || got[1].Source.String() != outsider6 || got[1].Packets != 1 {
 		t.Fatalf("%+v", got)
 	}
@@ -130,7 +130,7 @@ func TestAFullSetOfSightingsChangesNothingElse(t *testing.T) {
 	for i := range uint64(sources) {
 		n.send(udp(addrset.Addr{Lo: 32<<24 + i}.IP(addrset.IPv4).String(), auditedPort))
 	}
-	got := inside(n, n.table.Sightings)
+	got := inside(n, n.table.AuditedSources)
 	if count := n.count("trial"); count != (layer.Count{Audited: sources}) || len(got) == 0 || len(got) > mostSightings {
 		t.Errorf("%+v and %d sightings from %d sources", count, len(got), sources)
 	}

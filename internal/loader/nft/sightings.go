@@ -49,8 +49,8 @@ func sight(f family, first, last string) code {
 	return join(f.source(), record(unix.NFT_DYNSET_OP_UPDATE, last), f.loadSource(), record(unix.NFT_DYNSET_OP_ADD, first))
 }
 
-// Sightings returns the audited sources, by rule and then address.
-func (t *Table) Sightings() (sightings []layer.Sighting, err error) {
+// AuditedSources returns the audited sources, by rule and then address.
+func (t *Table) AuditedSources() (sightings []layer.AuditedSource, err error) {
 	err = withConn(func(c *conn) error {
 		sets, err := c.list(unix.NFT_MSG_GETSET, inTable())
 		if err != nil {
@@ -68,14 +68,14 @@ func (t *Table) Sightings() (sightings []layer.Sighting, err error) {
 		}
 		return nil
 	})
-	slices.SortFunc(sightings, func(a, b layer.Sighting) int {
+	slices.SortFunc(sightings, func(a, b layer.AuditedSource) int {
 		return cmp.Or(cmp.Compare(a.Rule, b.Rule), a.Source.Compare(b.Source))
 	})
 	// A set that grows while it is listed can repeat an element.
-	return slices.CompactFunc(sightings, func(a, b layer.Sighting) bool { return a.Rule == b.Rule && a.Source == b.Source }), err
+	return slices.CompactFunc(sightings, func(a, b layer.AuditedSource) bool { return a.Rule == b.Rule && a.Source == b.Source }), err
 }
 
-func (c *conn) sightings(rule policy.RuleID, firstSet, lastSet string) ([]layer.Sighting, error) {
+func (c *conn) sightings(rule policy.RuleID, firstSet, lastSet string) ([]layer.AuditedSource, error) {
 	touched := func(element attrs, now time.Time, timeout time.Duration) time.Time {
 		return now.Add(time.Duration(element.number(unix.NFTA_SET_ELEM_EXPIRATION))*time.Millisecond - timeout)
 	}
@@ -89,7 +89,7 @@ func (c *conn) sightings(rule policy.RuleID, firstSet, lastSet string) ([]layer.
 	}
 	lasts, err := c.elements(lastSet)
 	now = time.Now()
-	var sightings []layer.Sighting
+	var sightings []layer.AuditedSource
 	for _, element := range lasts {
 		source, ok := netip.AddrFromSlice(keyOf(element))
 		if !ok {
@@ -101,7 +101,7 @@ func (c *conn) sightings(rule policy.RuleID, firstSet, lastSet string) ([]layer.
 			first = last
 		}
 		packets := element.get(unix.NFTA_SET_ELEM_EXPR).get(unix.NFTA_EXPR_DATA).number(unix.NFTA_COUNTER_PACKETS)
-		sightings = append(sightings, layer.Sighting{Rule: rule, Source: source, Packets: packets, First: first, Last: last})
+		sightings = append(sightings, layer.AuditedSource{Rule: rule, Source: source, Packets: packets, First: first, Last: last})
 	}
 	return sightings, err
 }

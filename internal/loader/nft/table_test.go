@@ -249,7 +249,7 @@ func TestWithoutPrivilegeTheLayerIsUnavailable(t *testing.T) {
 		_, errs[0] = n.table.Apply(sample())
 		_, errs[1] = n.table.Inspect(sample())
 		_, errs[2] = n.table.Counts()
-		_, errs[3] = n.table.Sightings()
+		_, errs[3] = n.table.AuditedSources()
 		_, errs[4] = n.table.Events(t.Context())
 		_, errs[5] = n.table.Watch(t.Context())
 		errs[6] = n.table.Remove()

@@ -151,7 +151,7 @@ func TestAuditsAreLeftToTheFastPathWhereItCounts(t *testing.T) {
 		n.expect(policy.Pass, udp(outsider4, auditedPort))
 		n.expect(policy.Drop, udp(outsider4, guardedPort))
 	}
-	if got := inside(n, n.table.Sightings); len(got) > 0 {
+	if got := inside(n, n.table.AuditedSources); len(got) > 0 {
 		t.Errorf("sightings: %v", got)
 	}
 	want.FastPathAudits = []int{n.tun.Index + 1}
