@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/starter"
-	"portguard/internal/survey"
 )
 
 type initResult struct {
@@ -60,7 +60,7 @@ func draftPolicy() (*initResult, error) {
 	if err != nil {
 		return nil, err
 	}
-	listeners, notes, err := survey.Listeners(snapshot)
+	listeners, notes, err := inventory.Listeners(snapshot)
 	if err != nil {
 		return nil, err
 	}

@@ -12,15 +12,16 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/members/kube"
 	"portguard/internal/plan"
 	"portguard/internal/policy"
 )
 
 type planResult struct {
-	Changes  []plan.Change    `json:"changes"`
+	Changes  []policy.Change  `json:"changes"`
 	Settings []string         `json:"settings"`
-	Cuts     []plan.Cut       `json:"cuts"`
+	Cuts     []inventory.Cut  `json:"cuts"`
 	Warnings []policy.Problem `json:"warnings"`
 	Notes    []string         `json:"notes"`
 }
@@ -86,12 +87,12 @@ func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, erro
 	if err := snapshot.Check(after.Ruleset); err != nil {
 		return nil, err
 	}
-	cuts, unseen, err := plan.Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
+	cuts, unseen, err := inventory.Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
 	if err != nil {
 		return nil, err
 	}
 	result := &planResult{
-		Changes: plan.Changes(before, after.Ruleset), Settings: plan.Settings(before, after.Ruleset),
+		Changes: policy.Compare(before, after.Ruleset), Settings: plan.Settings(before, after.Ruleset),
 		Cuts: cuts, Notes: orEmpty(append(notes, unseen...)),
 		Warnings: orEmpty(slices.Concat(after.Ruleset.Warnings, interfaceWarnings(after.Ruleset, snapshot))),
 	}
@@ -120,18 +121,18 @@ func (a *app) printPlan(result *planResult) {
 	a.printCuts(result.Cuts)
 }
 
-func effectsOf(change plan.Change) []cell {
+func effectsOf(change policy.Change) []cell {
 	var effects []cell
 	allowed := abridge(change.After.Allow, len(change.After.Allow), 4, "localhost")
 	switch before, after := change.Before.State, change.After.State; {
 	case before == after:
-	case after == plan.Enforced:
+	case after == policy.PortEnforced:
 		effects = append(effects, cell{"closed to all but " + allowed, green})
-	case before == plan.Enforced && after == plan.Audited:
+	case before == policy.PortEnforced && after == policy.PortAudited:
 		effects = append(effects, cell{"opened to anyone, and audited", red})
-	case before == plan.Enforced:
+	case before == policy.PortEnforced:
 		effects = append(effects, cell{"opened to anyone", red})
-	case after == plan.Audited:
+	case after == policy.PortAudited:
 		effects = append(effects, cell{"still open; audited for all but " + allowed, plain})
 	default:
 		effects = append(effects, cell{"still open; no longer audited", plain})
@@ -145,7 +146,7 @@ func effectsOf(change plan.Change) []cell {
 	return effects
 }
 
-func sourcesText(sources plan.Sources) string {
+func sourcesText(sources policy.Sources) string {
 	const shown = 3
 	text := abridge(textsOf(sources.Prefixes[:min(shown, len(sources.Prefixes))]), len(sources.Prefixes), shown, "")
 	if len(sources.Via) > 0 {
@@ -154,7 +155,7 @@ func sourcesText(sources plan.Sources) string {
 	return text
 }
 
-func (a *app) printCuts(cuts []plan.Cut) {
+func (a *app) printCuts(cuts []inventory.Cut) {
 	const shown = 40
 	if len(cuts) == 0 {
 		a.stdout.linef("No live connection would be cut.")
@@ -173,7 +174,7 @@ func (a *app) printCuts(cuts []plan.Cut) {
 	if len(cuts) > shown {
 		a.stdout.linef("and %d more; -o json lists them all", len(cuts)-shown)
 	}
-	if i := slices.IndexFunc(cuts, func(cut plan.Cut) bool { return cut.SSH }); i >= 0 {
+	if i := slices.IndexFunc(cuts, func(cut inventory.Cut) bool { return cut.SSH }); i >= 0 {
 		a.stdout.linef("\n%s Allow %s in the rule %q, or `portguard apply` will refuse.",
 			a.stdout.paint(red, "That includes SSH."), cuts[i].Peer.Addr(), cuts[i].Rule)
 	}

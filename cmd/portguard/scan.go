@@ -13,10 +13,10 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
 	"portguard/internal/scan"
-	"portguard/internal/survey"
 )
 
 type scanResult struct {
@@ -52,7 +52,7 @@ func (a *app) scan(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	listeners, notes, err := survey.Listeners(snapshot)
+	listeners, notes, err := inventory.Listeners(snapshot)
 	if err != nil {
 		return err
 	}
@@ -131,7 +131,7 @@ func (a *app) printScan(result scanResult, heading string) {
 	t := newTable("PORT", "ADDRESS", "PROCESS", "SERVICE", "RULE", "REACHABLE BY")
 	for _, port := range result.Ports {
 		owner := ownerText(port.Process, port.ForwardsTo)
-		if port.Origin != survey.FromSocket {
+		if port.Origin != inventory.FromSocket {
 			owner = strings.TrimSuffix(strings.ToUpper(string(port.Origin))+" "+owner, " -")
 		}
 		t.add(port.Port, addressesText(port.Addresses), owner, cmp.Or(port.Service, "-"), cmp.Or(port.Rule, "-"), reachCell(port))

@@ -12,10 +12,10 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/loader"
 	"portguard/internal/lock"
 	"portguard/internal/members/kube"
-	"portguard/internal/plan"
 	"portguard/internal/policy"
 	"portguard/internal/state"
 )
@@ -122,12 +122,12 @@ func (r *Request) vet(ctx context.Context, out *Outcome) error {
 	if err := snapshot.Check(out.Loaded.Ruleset); err != nil {
 		return err
 	}
-	sshCut := func(before *policy.Ruleset) *plan.Cut {
-		cuts, _, err := plan.Cuts(before, out.Loaded.Ruleset, snapshot, r.SSHConnection)
+	sshCut := func(before *policy.Ruleset) *inventory.Cut {
+		cuts, _, err := inventory.Cuts(before, out.Loaded.Ruleset, snapshot, r.SSHConnection)
 		if err != nil {
 			out.warnf("SSH connections were not checked: %v", err)
 		}
-		if i := slices.IndexFunc(cuts, func(cut plan.Cut) bool { return cut.SSH }); i >= 0 {
+		if i := slices.IndexFunc(cuts, func(cut inventory.Cut) bool { return cut.SSH }); i >= 0 {
 			return &cuts[i]
 		}
 		return nil

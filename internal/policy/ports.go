@@ -101,14 +101,16 @@ func parseDecimal(text, what string, lowest, highest int) (int, error) {
 	return number, nil
 }
 
+func (r PortRange) compare(other PortRange) int {
+	return cmp.Or(cmp.Compare(r.Protocol, other.Protocol), cmp.Compare(r.First, other.First))
+}
+
 // portSet holds sorted ranges, of which no two overlap or touch.
 type portSet []PortRange
 
 func newPortSet(ranges ...[]PortRange) portSet {
 	all := slices.Concat(ranges...)
-	slices.SortFunc(all, func(a, b PortRange) int {
-		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.First, b.First))
-	})
+	slices.SortFunc(all, PortRange.compare)
 	var set portSet
 	for _, next := range all {
 		if last := len(set) - 1; last >= 0 && set[last].Protocol == next.Protocol && int(next.First) <= int(set[last].Last)+1 {

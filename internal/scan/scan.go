@@ -8,9 +8,9 @@ import (
 
 	"portguard/internal/addrset"
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/plan"
 	"portguard/internal/policy"
-	"portguard/internal/survey"
 )
 
 // Reach is who can reach a port, as far as portguard decides it.
@@ -28,11 +28,11 @@ const (
 // Port is a listener and who can reach it.
 type Port struct {
 	// Port is spelled as in a policy: "10250/tcp", or a range that DNAT publishes.
-	Port       string        `json:"port"`
-	Origin     survey.Origin `json:"origin"`
-	Addresses  []netip.Addr  `json:"addresses"`
-	Process    host.Process  `json:"process,omitzero"`
-	ForwardsTo []string      `json:"forwardsTo"`
+	Port       string           `json:"port"`
+	Origin     inventory.Origin `json:"origin"`
+	Addresses  []netip.Addr     `json:"addresses"`
+	Process    host.Process     `json:"process,omitzero"`
+	ForwardsTo []string         `json:"forwardsTo"`
 	// Service is what usually uses the port number, and Private whether that is meant for insiders only.
 	Service string `json:"service"`
 	Private bool   `json:"private"`
@@ -49,7 +49,7 @@ type Port struct {
 
 // Judge says who can reach each listener under rs; a Ruleset without rules guards nothing, and nil means unknown.
 // Exposed ports come first, then those that anyone can reach, then guarded ones, then local ones.
-func Judge(listeners []survey.Listener, rs *policy.Ruleset) []Port {
+func Judge(listeners []inventory.Listener, rs *policy.Ruleset) []Port {
 	ports := []Port{}
 	for _, l := range listeners {
 		for _, part := range plan.SplitByRule(l.Ports, rs) {
@@ -85,7 +85,7 @@ func (p *Port) rank() int {
 	return slices.Index([]Reach{Anyone, Unknown, Zones, Localhost}, p.Reach)
 }
 
-func (p *Port) judge(l survey.Listener, ports policy.PortRange, rs *policy.Ruleset) {
+func (p *Port) judge(l inventory.Listener, ports policy.PortRange, rs *policy.Ruleset) {
 	var rule *policy.Rule
 	if rs != nil && rs.Mode != policy.Disabled {
 		rule = rs.RuleFor(ports.Protocol, ports.First)

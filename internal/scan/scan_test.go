@@ -7,14 +7,14 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"portguard/internal/inventory"
 	"portguard/internal/policy"
 	"portguard/internal/policy/policytest"
-	"portguard/internal/survey"
 )
 
-func listener(first, last uint16, address string) survey.Listener {
+func listener(first, last uint16, address string) inventory.Listener {
 	addr := netip.MustParseAddr(address)
-	return survey.Listener{
+	return inventory.Listener{
 		Ports: policy.PortRange{Protocol: policy.TCP, First: first, Last: last}, Addresses: []netip.Addr{addr}, LocalOnly: addr.IsLoopback(),
 	}
 }
@@ -37,7 +37,7 @@ func TestWhoCanReachTheKubelet(t *testing.T) {
 		{"127.0.0.1", "ports: [10250], allow: [any]", Localhost, false},
 	} {
 		rs := policytest.Compile(t, "{version: 1, zones: {vpn: {cidrs: [0.0.0.0/0], via: wg0}}, rules: [{name: r, "+c.rule+"}]}")
-		got := Judge([]survey.Listener{listener(10250, 10250, c.address)}, rs)[0]
+		got := Judge([]inventory.Listener{listener(10250, 10250, c.address)}, rs)[0]
 		if got.Reach != c.want || got.AuditOnly != c.auditOnly || got.Exposed != (c.want == Anyone) {
 			t.Errorf("%+v: got %+v", c, got)
 		}
@@ -45,7 +45,7 @@ func TestWhoCanReachTheKubelet(t *testing.T) {
 }
 
 func TestOrderAndRanges(t *testing.T) {
-	listeners := []survey.Listener{
+	listeners := []inventory.Listener{
 		listener(22, 22, "0.0.0.0"), listener(25, 25, "::1"), listener(6379, 6379, "0.0.0.0"), listener(6379, 6379, "::"),
 		listener(10250, 10250, "0.0.0.0"), listener(30000, 30010, "0.0.0.0"),
 	}

@@ -6,15 +6,15 @@ import (
 	"strings"
 
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/policy"
-	"portguard/internal/survey"
 )
 
 // Unnamed returns one line on the ports that answer beyond localhost and that no rule names,
 // known private ones first. It is empty if there are none.
 func Unnamed(rs *policy.Ruleset, h *host.Snapshot) (string, error) {
 	const shown = 5
-	listeners, _, err := survey.Listeners(h)
+	listeners, _, err := inventory.Listeners(h)
 	if err != nil {
 		return "", err
 	}

@@ -5,8 +5,8 @@ import (
 	"strings"
 
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/policy"
-	"portguard/internal/survey"
 )
 
 // signs is what gives away the software behind a profile. One sign is enough.
@@ -35,7 +35,7 @@ var knownSigns = []signs{
 	{profile: "docker", tcpPorts: []uint16{2375, 2376, 2377}},
 }
 
-func chooseProfiles(h *host.Snapshot, listeners []survey.Listener) []Item {
+func chooseProfiles(h *host.Snapshot, listeners []inventory.Listener) []Item {
 	chosen := []Item{}
 	included := map[string]bool{}
 	for _, s := range knownSigns {
@@ -51,7 +51,7 @@ func chooseProfiles(h *host.Snapshot, listeners []survey.Listener) []Item {
 	return chosen
 }
 
-func (s signs) evidence(h *host.Snapshot, listeners []survey.Listener) string {
+func (s signs) evidence(h *host.Snapshot, listeners []inventory.Listener) string {
 	for _, l := range listeners {
 		if startsWithAny(l.Process.Name, s.processes) {
 			return "process " + quote(l.Process.Name) + " listens on " + l.Ports.String()

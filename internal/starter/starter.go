@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/policy"
 	"portguard/internal/scan"
-	"portguard/internal/survey"
 )
 
 // Draft is a proposed policy. It only audits.
@@ -39,7 +39,7 @@ type Rule struct {
 }
 
 // Propose drafts a policy.
-func Propose(h *host.Snapshot, routes []host.Route, listeners []survey.Listener) *Draft {
+func Propose(h *host.Snapshot, routes []host.Route, listeners []inventory.Listener) *Draft {
 	d := &Draft{Profiles: chooseProfiles(h, listeners), Rules: []Rule{}, Open: []Item{}}
 	d.proposeZones(h, routes)
 	d.addUnguarded(listeners)
@@ -49,7 +49,7 @@ func Propose(h *host.Snapshot, routes []host.Route, listeners []survey.Listener)
 	return d
 }
 
-func (d *Draft) addUnguarded(listeners []survey.Listener) {
+func (d *Draft) addUnguarded(listeners []inventory.Listener) {
 	var guarded policy.Ruleset
 	for _, profile := range d.Profiles {
 		guarded.Rules = append(guarded.Rules, rulesOf(profile.Value)...)
@@ -77,7 +77,7 @@ func describe(port scan.Port) string {
 	}
 	if port.Process.Name != "" {
 		words = append(words, "process "+quote(port.Process.Name))
-	} else if port.Origin != survey.FromSocket {
+	} else if port.Origin != inventory.FromSocket {
 		words = append(words, "published by "+strings.ToUpper(string(port.Origin)))
 	}
 	return strings.Join(words, ", ")

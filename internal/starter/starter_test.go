@@ -13,10 +13,10 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
 	"portguard/internal/policy/policytest"
-	"portguard/internal/survey"
 )
 
 func link(index int, name string, addresses ...string) host.Interface {
@@ -27,8 +27,8 @@ func link(index int, name string, addresses ...string) host.Interface {
 	return l
 }
 
-func listener(port uint16, process string) survey.Listener {
-	return survey.Listener{
+func listener(port uint16, process string) inventory.Listener {
+	return inventory.Listener{
 		Ports:     policy.PortRange{Protocol: policy.TCP, First: port, Last: port},
 		Addresses: []netip.Addr{netip.IPv4Unspecified()}, Process: host.Process{PID: 7, Name: process},
 	}
@@ -63,7 +63,7 @@ func TestProposalForAK3sNode(t *testing.T) {
 	}
 	local := listener(5432, "postgres")
 	local.LocalOnly = true
-	d := Propose(h, routes, []survey.Listener{
+	d := Propose(h, routes, []inventory.Listener{
 		listener(22, "sshd"), listener(2379, "k3s-server"), listener(6379, "redis"), listener(6379, "docker-proxy"), listener(10250, "k3s-server"), local,
 	})
 
@@ -106,7 +106,7 @@ func FuzzNamesStayText(f *testing.F) {
 		digest := func(name string) string {
 			h := &host.Snapshot{Interfaces: []host.Interface{link(1, "eth"+name, "10.0.0.5/24"), link(2, "cali"+name, "10.1.0.1/24")}}
 			routes := []host.Route{{To: netip.MustParsePrefix("10.9.0.0/16"), Interface: 1}}
-			d := Propose(h, routes, []survey.Listener{listener(80, "web"+name), listener(10250, "kubelet"+name)})
+			d := Propose(h, routes, []inventory.Listener{listener(80, "web"+name), listener(10250, "kubelet"+name)})
 			return policytest.Compile(t, string(d.Text())).Digest()
 		}
 		if digest(name) != digest("") {

@@ -9,9 +9,9 @@ import (
 	"syscall"
 	"testing"
 
+	"portguard/internal/inventory"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
-	"portguard/internal/plan"
 )
 
 const kubeletPolicy = "{version: 1, zones: {cluster: [10.0.0.0/24]}, profiles: [kubernetes]}"
@@ -74,7 +74,7 @@ func TestPlanKnowsSSHOnAnyPortAndHonoursVia(t *testing.T) {
 	s.write(strings.Replace(policy, "eth0", "eth1", 1))
 	s.run(1, "plan --config FILE").has(`That includes SSH. Allow 10.0.0.6 in the rule "ssh"`)
 	s.run(2, "apply --config FILE").has("SSH")
-	var result struct{ Cuts []plan.Cut }
+	var result struct{ Cuts []inventory.Cut }
 	s.run(1, "plan --config FILE -o json").decode(&result)
 	if len(result.Cuts) != 1 || !result.Cuts[0].SSH || result.Cuts[0].Process.Name != "sshd-session" || result.Cuts[0].Peer.Addr() != s.Member.V4 {
 		t.Errorf("got %+v", result)

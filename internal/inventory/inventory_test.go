@@ -1,4 +1,4 @@
-package survey_test
+package inventory
 
 import (
 	"fmt"
@@ -16,7 +16,6 @@ import (
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
-	"portguard/internal/survey"
 )
 
 const nat = `table ip nat {
@@ -45,7 +44,7 @@ func talk(t *testing.T, h *lab.Host, network, from, to string) net.Conn {
 	return conn
 }
 
-func checkConnections(t *testing.T, node *lab.Host, want ...string) (notes survey.Notes) {
+func checkConnections(t *testing.T, node *lab.Host, want ...string) (notes Notes) {
 	t.Helper()
 	var got []string
 	labtest.Check(t, node.Do(func() error {
@@ -53,8 +52,8 @@ func checkConnections(t *testing.T, node *lab.Host, want ...string) (notes surve
 		if err != nil {
 			return err
 		}
-		var connections []survey.Connection
-		connections, notes, err = survey.Connections(h, func(p policy.Protocol, _ uint16) bool { return p.HasPorts() })
+		var connections []Connection
+		connections, notes, err = Connections(h, func(p policy.Protocol, _ uint16) bool { return p.HasPorts() })
 		for _, c := range connections {
 			line := fmt.Sprintf("%s %s > %s on %s", c.Protocol, c.Peer, c.Local, c.Interface)
 			if c.ForwardedTo.IsValid() {
@@ -175,7 +174,7 @@ func TestListeners(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			listeners, _, err := survey.Listeners(h)
+			listeners, _, err := Listeners(h)
 			var got []string
 			for _, l := range listeners {
 				got = append(got, fmt.Sprint(l.Ports, " ", l.Origin, " ", l.Addresses, l.ForwardsTo, " ", l.LocalOnly, " ", l.Process.Name))

@@ -1,4 +1,4 @@
-package dnat
+package inventory
 
 import (
 	"encoding/binary"

@@ -1,4 +1,4 @@
-package survey
+package inventory
 
 import (
 	"cmp"
@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"portguard/internal/dnat"
 	"portguard/internal/host"
 	"portguard/internal/policy"
 )
@@ -51,9 +50,9 @@ func Listeners(h *host.Snapshot) ([]Listener, Notes, error) {
 		listeners = append(listeners, socketListener(h, socket, owners[socket.Inode]))
 	}
 
-	published, err := dnat.Find(h)
+	forwarded, err := findDNAT(h)
 	notes.missed("ports published by DNAT", err)
-	for _, p := range published {
+	for _, p := range forwarded {
 		l := listenerOn(FromDNAT, p.Ports, p.Address)
 		if p.To != "" {
 			l.ForwardsTo = []string{p.To}

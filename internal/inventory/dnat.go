@@ -1,9 +1,4 @@
-// Package dnat finds the ports that DNAT publishes on the node's addresses, by following the nftables
-// NAT chains of the calling thread's namespace: those written by nft, and those written by iptables-nft.
-//
-// It tracks what rules ask of the protocol, destination address and destination port. Every other
-// condition counts as met and no rule hides a later one, so it errs towards finding too much.
-package dnat
+package inventory
 
 import (
 	"bytes"
@@ -21,8 +16,8 @@ import (
 	"portguard/internal/policy"
 )
 
-// Published is a run of ports that DNAT takes on one address.
-type Published struct {
+// published is a run of ports that DNAT takes on one address.
+type published struct {
 	Ports policy.PortRange
 	// Address is 0.0.0.0 or :: for all of the node's addresses of that version.
 	Address netip.Addr
@@ -33,8 +28,10 @@ type Published struct {
 // maxSteps bounds the walk, whose paths can multiply with each chain.
 const maxSteps = 5_000_000
 
-// Find returns what it found even along with an error, which says what it could not read.
-func Find(h *host.Snapshot) ([]Published, error) {
+// findDNAT follows the nftables NAT chains, those written by iptables-nft too. It tracks what rules ask of the
+// protocol, destination address and destination port. Every other condition counts as met and no rule hides a
+// later one, so it errs towards finding too much. It returns what it found even along with an error.
+func findDNAT(h *host.Snapshot) ([]published, error) {
 	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
 		return nil, err
@@ -44,7 +41,7 @@ func Find(h *host.Snapshot) ([]Published, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &walker{conn: conn, host: h, local: addrset.Of(h.Local...), seen: map[Published]bool{}}
+	w := &walker{conn: conn, host: h, local: addrset.Of(h.Local...), seen: map[published]bool{}}
 	for _, chain := range chains {
 		if chain.Type == nftables.ChainTypeNAT && chain.Hooknum != nil && *chain.Hooknum == *nftables.ChainHookPrerouting {
 			w.table, w.rules, w.sets = chain.Table, map[string][]*nftables.Rule{}, map[string][]element{}
@@ -78,8 +75,8 @@ type walker struct {
 	sets  map[string][]element
 
 	steps   int
-	seen    map[Published]bool
-	found   []Published
+	seen    map[published]bool
+	found   []published
 	problem error
 }
 
@@ -208,7 +205,7 @@ func (w *walker) publish(p packets, to string) {
 	}
 	for _, protocol := range protocols {
 		for _, addr := range w.addresses(p) {
-			found := Published{policy.PortRange{Protocol: protocol, First: p.firstPort, Last: p.lastPort}, addr, to}
+			found := published{policy.PortRange{Protocol: protocol, First: p.firstPort, Last: p.lastPort}, addr, to}
 			if !p.none() && protocol.HasPorts() && !w.seen[found] {
 				w.seen[found] = true
 				w.found = append(w.found, found)

@@ -1,6 +1,6 @@
-// Package survey finds what is listening on the calling thread's network namespace, and who is connected to it.
+// Package inventory finds what is listening on the calling thread's network namespace, and who is connected to it.
 // It changes nothing. What it cannot see, for lack of privileges or of a kernel feature, it says in notes.
-package survey
+package inventory
 
 import (
 	"errors"
@@ -10,7 +10,7 @@ import (
 	"portguard/internal/policy"
 )
 
-// Notes holds what a survey could not see, each with the way to see it.
+// Notes holds what an inventory could not see, each with the way to see it.
 type Notes []string
 
 // sockets fails only if TCP cannot be listed.
@@ -35,7 +35,7 @@ func (n *Notes) owners(sockets []host.Socket) map[uint32]host.Process {
 	return owners
 }
 
-// missed notes that err, unless it is nil, kept something out of the survey.
+// missed notes that err, unless it is nil, kept something out of the inventory.
 func (n *Notes) missed(what string, err error) {
 	switch {
 	case errors.Is(err, fs.ErrPermission):

@@ -1,4 +1,4 @@
-package dnat_test
+package inventory
 
 import (
 	"bytes"
@@ -10,7 +10,6 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"portguard/internal/dnat"
 	"portguard/internal/host"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
@@ -29,9 +28,9 @@ func find(t *testing.T, rules, program string, args ...string) ([]string, error)
 	}
 	h, err := lab.Get(ns, host.Read)
 	labtest.Check(t, err)
-	published, err := lab.Get(ns, func() ([]dnat.Published, error) { return dnat.Find(h) })
+	found, err := lab.Get(ns, func() ([]published, error) { return findDNAT(h) })
 	var lines []string
-	for _, p := range published {
+	for _, p := range found {
 		lines = append(lines, fmt.Sprintf("%s on %s to %s", p.Ports, p.Address, p.To))
 	}
 	slices.Sort(lines)

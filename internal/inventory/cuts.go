@@ -1,5 +1,4 @@
-// Package plan says what a policy would do to this node, before it is enforced. It changes nothing.
-package plan
+package inventory
 
 import (
 	"net/netip"
@@ -9,12 +8,11 @@ import (
 
 	"portguard/internal/host"
 	"portguard/internal/policy"
-	"portguard/internal/survey"
 )
 
 // Cut is a live connection that a policy would cut.
 type Cut struct {
-	survey.Connection
+	Connection
 	// Port is the guarded port as a policy spells it, such as "22/tcp".
 	Port string `json:"port"`
 	Rule string `json:"rule"`
@@ -23,8 +21,8 @@ type Cut struct {
 
 // Cuts lists the live connections that after drops. If before is not nil, those that it already drops are left out.
 // sshConnection is the value of the variable SSH_CONNECTION. The notes say what could not be seen.
-func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string) ([]Cut, survey.Notes, error) {
-	connections, notes, err := survey.Connections(h, func(protocol policy.Protocol, port uint16) bool {
+func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string) ([]Cut, Notes, error) {
+	connections, notes, err := Connections(h, func(protocol policy.Protocol, port uint16) bool {
 		rule := after.RuleFor(protocol, port)
 		return rule != nil && rule.Enforces()
 	})
@@ -45,9 +43,9 @@ func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string)
 
 var sshServers = []string{"sshd", "sshd-session", "sshd-auth", "dropbear"}
 
-func isSSH(c survey.Connection, sshConnection string) bool {
+func isSSH(c Connection, sshConnection string) bool {
 	return c.Protocol == policy.TCP &&
-		(c.Local.Port() == survey.SSHPort || slices.Contains(sshServers, c.Process.Name) || c.Peer == sshClient(sshConnection))
+		(c.Local.Port() == SSHPort || slices.Contains(sshServers, c.Process.Name) || c.Peer == sshClient(sshConnection))
 }
 
 // sshClient reads the first half of "CLIENT-ADDRESS CLIENT-PORT SERVER-ADDRESS SERVER-PORT".

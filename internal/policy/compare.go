@@ -1,0 +1,193 @@
+package policy
+
+import (
+	"maps"
+	"math"
+	"net/netip"
+	"slices"
+
+	"portguard/internal/addrset"
+)
+
+// PortState is how a policy treats a port.
+type PortState string
+
+// The states of a port.
+const (
+	PortOpen     PortState = "open"
+	PortAudited  PortState = "audit"
+	PortEnforced PortState = "enforce"
+)
+
+// Access is how a policy treats some ports, and by which rule.
+type Access struct {
+	State PortState `json:"state"`
+	Rule  string    `json:"rule"`
+	Allow []string  `json:"allow"`
+}
+
+// Change is a group of ports that two policies treat differently.
+type Change struct {
+	Ports  []string `json:"ports"`
+	Before Access   `json:"before"`
+	After  Access   `json:"after"`
+	// Gained and Lost compare who is allowed. They are empty if either state is PortOpen.
+	Gained []Sources `json:"gained"`
+	Lost   []Sources `json:"lost"`
+}
+
+// Sources is some addresses, on some interfaces.
+type Sources struct {
+	// Via holds the interfaces, as a zone's `via` does; empty means all.
+	Via      []string       `json:"via"`
+	Prefixes []netip.Prefix `json:"prefixes"`
+}
+
+// Compare goes port by port, so that renaming or reordering rules and zones is no change.
+// A Ruleset that is nil or disabled guards nothing.
+func Compare(before, after *Ruleset) []Change {
+	changes := []Change{}
+	for _, o := range overlaps(before, after, (*Rule).Guards) {
+		change := Change{Before: accessOf(o.Before), After: accessOf(o.After), Gained: []Sources{}, Lost: []Sources{}}
+		if o.Before != nil && o.After != nil {
+			old, next := before.setsOf(o.Before), after.setsOf(o.After)
+			change.Gained, change.Lost = sourcesOf(onlyIn(next, old)), sourcesOf(onlyIn(old, next))
+		}
+		if change.Before.State == change.After.State && len(change.Gained)+len(change.Lost) == 0 {
+			continue
+		}
+		for _, ports := range o.Ports {
+			change.Ports = append(change.Ports, ports.String())
+		}
+		changes = append(changes, change)
+	}
+	return changes
+}
+
+// Opening is some ports on which one Ruleset lets in someone whom another dropped.
+type Opening struct {
+	Ports []PortRange
+	// Before and After decide the ports. After is nil if no rule names them.
+	Before, After *Rule
+}
+
+// Opened returns every port on which after lets in someone whom before drops.
+// A Ruleset that is nil or disabled guards nothing.
+func Opened(before, after *Ruleset) []Opening {
+	return slices.DeleteFunc(overlaps(before, after, func(*Rule) bool { return true }), func(o Opening) bool {
+		return len(onlyIn(after.passing(o.After), before.passing(o.Before))) == 0
+	})
+}
+
+// overlaps groups all ports by the pair of rules that decide them, in the order of the ports.
+// A rule that does not count leaves its ports unnamed.
+func overlaps(before, after *Ruleset, counts func(*Rule) bool) []Opening {
+	var all []Opening
+	next := after.portsByRule(counts)
+	for beforeRule, beforePorts := range before.portsByRule(counts) {
+		for afterRule, afterPorts := range next {
+			if common := beforePorts.intersect(afterPorts); len(common) > 0 {
+				all = append(all, Opening{common, beforeRule, afterRule})
+			}
+		}
+	}
+	slices.SortFunc(all, func(a, b Opening) int { return a.Ports[0].compare(b.Ports[0]) })
+	return all
+}
+
+// portsByRule has the ports that no rule names under nil.
+func (rs *Ruleset) portsByRule(counts func(*Rule) bool) map[*Rule]portSet {
+	ports := map[*Rule]portSet{nil: everyPort}
+	if rs == nil || rs.Mode == Disabled {
+		return ports
+	}
+	for i := range rs.Rules {
+		if rule := &rs.Rules[i]; counts(rule) {
+			ports[rule], ports[nil] = rule.Ports, ports[nil].without(rule.Ports)
+		}
+	}
+	return ports
+}
+
+var everyPort = func() (all portSet) {
+	for number := range math.MaxUint8 + 1 {
+		ports := PortRange{Protocol: Protocol(number)}
+		if ports.Protocol.HasPorts() {
+			ports.Last = math.MaxUint16
+		}
+		all = append(all, ports)
+	}
+	return all
+}()
+
+func accessOf(rule *Rule) Access {
+	if rule == nil {
+		return Access{State: PortOpen, Allow: []string{}}
+	}
+	access := Access{State: PortAudited, Rule: rule.Name, Allow: append([]string{}, rule.Allow...)}
+	if rule.Enforces() {
+		access.State = PortEnforced
+	}
+	return access
+}
+
+func (rs *Ruleset) setsOf(rule *Rule) []IPSet {
+	sets := make([]IPSet, len(rule.IPSets))
+	for i, index := range rule.IPSets {
+		sets[i] = rs.IPSets[index]
+	}
+	return sets
+}
+
+var everyone = mustSet("0.0.0.0/0", "::/0")
+
+// passing returns everyone whom the rule, which may be nil, does not drop.
+func (rs *Ruleset) passing(rule *Rule) []IPSet {
+	if rule == nil || !rule.Enforces() {
+		return []IPSet{{Members: everyone}}
+	}
+	return append(rs.setsOf(rule), IPSet{Members: everyone, Via: []string{Loopback}})
+}
+
+const everyInterface = "*"
+
+// onlyIn returns, for each interface pattern of sets, the addresses that others do not allow under all of it.
+func onlyIn(sets, others []IPSet) map[string]addrset.Set {
+	only := map[string]addrset.Set{}
+	for _, set := range sets {
+		// Most sets do not change, and subtracting a large one is slow.
+		if slices.ContainsFunc(others, func(other IPSet) bool {
+			return slices.Equal(other.Via, set.Via) && other.Members.Digest() == set.Members.Digest()
+		}) {
+			continue
+		}
+		patterns := set.Via
+		if len(patterns) == 0 {
+			patterns = []string{everyInterface}
+		}
+		for _, pattern := range patterns {
+			members := set.Members
+			for _, other := range others {
+				if other.CountsOn(pattern) {
+					members = members.Without(other.Members)
+				}
+			}
+			if !members.IsEmpty() {
+				only[pattern] = only[pattern].Union(members)
+			}
+		}
+	}
+	return only
+}
+
+func sourcesOf(byPattern map[string]addrset.Set) []Sources {
+	all := []Sources{}
+	for _, pattern := range slices.Sorted(maps.Keys(byPattern)) {
+		sources := Sources{Via: []string{}, Prefixes: slices.Collect(byPattern[pattern].Prefixes())}
+		if pattern != everyInterface {
+			sources.Via = []string{pattern}
+		}
+		all = append(all, sources)
+	}
+	return all
+}

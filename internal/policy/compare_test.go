@@ -1,0 +1,107 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"pgregory.net/rapid"
+)
+
+func TestCompare(t *testing.T) {
+	const old = "zones: {z: [10.0.0.0/24]}\nrules: [{name: a, ports: [80-89], allow: [z]}]"
+	viaZone := func(via string) string {
+		return strings.Replace(old, "[10.0.0.0/24]", "{cidrs: [10.0.0.0/24], via: "+via+"}", 1)
+	}
+	for name, c := range map[string]struct {
+		before, after string
+		want          []string
+	}{
+		"the same access in other words": {old,
+			"rules: [{name: b, ports: [85-89], allow: [10.0.0.0/24]}, {name: c, ports: [80-84], allow: [10.0.0.0/25, 10.0.0.128/25]}]", nil},
+		"a range moves": {old, strings.Replace(old, "80-89", "85-65535, 53/udp, ip-proto-4", 1), []string{
+			"[ip-proto-4 90-65535/tcp 53/udp] open>enforce +[] -[]", "[80-84/tcp] enforce>open +[] -[]"}},
+		"members change": {old, strings.Replace(old, "10.0.0.0/24", "10.0.0.0/25, 'fd00::/64'", 1), []string{
+			"[80-89/tcp] enforce>enforce +[{[] [fd00::/64]}] -[{[] [10.0.0.128/25]}]"}},
+		"a public rule opens its port": {old, strings.Replace(old, "rules: [", "rules: [{name: p, ports: [85], allow: [any]}, ", 1), []string{
+			"[85/tcp] enforce>open +[] -[]"}},
+		"audit":       {old, old + "\nmode: audit", []string{"[80-89/tcp] enforce>audit +[] -[]"}},
+		"disabled":    {old, old + "\nmode: disabled", []string{"[80-89/tcp] enforce>open +[] -[]"}},
+		"via appears": {old, viaZone("eth1"), []string{"[80-89/tcp] enforce>enforce +[] -[{[] [10.0.0.0/24]}]"}},
+		"via widens":  {viaZone("eth1"), viaZone("'eth*'"), []string{"[80-89/tcp] enforce>enforce +[{[eth*] [10.0.0.0/24]}] -[]"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var got []string
+			for _, change := range Compare(compile(t, c.before, Facts{}), compile(t, c.after, Facts{})) {
+				got = append(got, fmt.Sprintf("%s %s>%s +%v -%v", change.Ports, change.Before.State, change.After.State, change.Gained, change.Lost))
+			}
+			if diff := cmp.Diff(c.want, got); diff != "" {
+				t.Errorf("(-want +got):\n%s", diff)
+			}
+		})
+	}
+}
+
+// someRuleset draws from few ports, addresses and interfaces, so that two draws overlap in every way.
+func someRuleset(t *rapid.T) *Ruleset {
+	mode := rapid.SampledFrom([]Mode{Enforce, Enforce, Enforce, Enforce, Disabled, ""}).Draw(t, "mode")
+	if mode == "" {
+		return nil
+	}
+	rs := &Ruleset{Mode: mode}
+	some := func(texts ...string) []string {
+		return rapid.SliceOfN(rapid.SampledFrom(texts), 0, 2).Draw(t, "some")
+	}
+	for range 3 {
+		members := setOfFacts(prefixes(some("10.0.0.0/31", "10.0.0.0/32", "10.0.0.1/32", "fd00::/128", "0.0.0.0/0", "::/0")...))
+		rs.IPSets = append(rs.IPSets, IPSet{Members: members, Via: some("eth0", "eth*", "e*", Loopback)})
+	}
+	var decided portSet
+	for range rapid.IntRange(0, 3).Draw(t, "rules") {
+		ports := newPortSet(rapid.SliceOfN(rapid.SampledFrom([]PortRange{{TCP, 1, 2}, {TCP, 2, 65535}, {UDP, 1, 1}, {Protocol: 4}}), 1, 2).Draw(t, "ports"))
+		rs.Rules = append(rs.Rules, Rule{
+			Mode:   rapid.SampledFrom([]Mode{Enforce, Enforce, Audit}).Draw(t, "rule mode"),
+			Ports:  ports.without(decided),
+			Public: rapid.IntRange(0, 5).Draw(t, "public") == 5,
+			IPSets: rapid.SliceOfN(rapid.IntRange(0, 2), 0, 3).Draw(t, "sets"),
+		})
+		decided = newPortSet(decided, ports)
+	}
+	return rs
+}
+
+func TestOpenedAgreesWithTheVerdicts(t *testing.T) {
+	drops := func(rs *Ruleset, p Packet) bool { return rs != nil && rs.Judge(p).Action == Drop }
+	rapid.Check(t, func(t *rapid.T) {
+		before, after := someRuleset(t), someRuleset(t)
+		openings := Opened(before, after)
+		for _, p := range []Packet{{Protocol: TCP, Port: 1}, {Protocol: TCP, Port: 2}, {Protocol: TCP, Port: 65535}, {Protocol: UDP, Port: 1}, {Protocol: UDP, Port: 2}, {Protocol: 4}} {
+			opens := false
+			for _, source := range []string{"10.0.0.0", "10.0.0.1", "10.0.0.2", "fd00::", "fd00::1"} {
+				for _, p.Interface = range []string{"eth0", "eth1", "en0", "wg0", Loopback} {
+					p.Source = netip.MustParseAddr(source)
+					opens = opens || drops(before, p) && !drops(after, p)
+				}
+			}
+			i := slices.IndexFunc(openings, func(o Opening) bool {
+				return slices.ContainsFunc(o.Ports, func(r PortRange) bool { return r.Contains(p.Protocol, p.Port) })
+			})
+			if opens != (i >= 0) {
+				t.Fatalf("%d/%s opens: %t; got %+v", p.Port, p.Protocol, opens, openings)
+			}
+			if opens && (openings[i].Before != ruleNaming(before, p) || after != nil && openings[i].After != ruleNaming(after, p)) {
+				t.Fatalf("%d/%s is put down to the wrong rules: %+v", p.Port, p.Protocol, openings[i])
+			}
+		}
+	})
+}
+
+func ruleNaming(rs *Ruleset, p Packet) *Rule {
+	if rs.Mode == Disabled {
+		return nil
+	}
+	return rs.RuleFor(p.Protocol, p.Port)
+}
