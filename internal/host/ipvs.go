@@ -43,7 +43,7 @@ func (s *Snapshot) services(wanted func(netip.Addr) bool) ([]Service, error) {
 	if s.Named(ServiceLink) == nil { // Asking for the IPVS family would make the kernel load the module.
 		return nil, nil
 	}
-	messages, err := Whole(dumpIPVS)
+	messages, err := RetryDump(dumpIPVS)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EPERM) {
 		return nil, nil
 	} else if err != nil {
@@ -96,15 +96,15 @@ func dumpIPVS() ([][]byte, error) {
 
 // parseService returns the zero Service for one that is keyed by firewall mark.
 func parseService(message []byte) Service {
-	attrs := attribute(message[nl.SizeofGenlmsg:], ipvsAttrService)
-	address, port := attribute(attrs, ipvsAttrAddress), attribute(attrs, ipvsAttrPort)
+	attrs := parseAttributes(message[nl.SizeofGenlmsg:]).nested(ipvsAttrService)
+	address, port := attrs.value(ipvsAttrAddress), attrs.value(ipvsAttrPort)
 	if len(address) != 16 || len(port) != 2 {
 		return Service{}
 	}
-	if number(attribute(attrs, ipvsAttrFamily)) == unix.AF_INET {
+	if attrs.number(ipvsAttrFamily) == unix.AF_INET {
 		address = address[:4]
 	}
 	addr, _ := netip.AddrFromSlice(address)
-	protocol := policy.Protocol(number(attribute(attrs, ipvsAttrProtocol)) & 0xff)
+	protocol := policy.Protocol(attrs.number(ipvsAttrProtocol) & 0xff)
 	return Service{Addr: addr, Protocol: protocol, Port: binary.BigEndian.Uint16(port)}
 }

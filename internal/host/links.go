@@ -32,6 +32,7 @@ func isPerPod(kind, name string) bool {
 	return (kind == "veth" || kind == "netkit") && podLinkName.MatchString(name)
 }
 
+// readLinks leaves out RTEXT_FILTER_VF: with it, a NIC with many virtual functions overflows a message.
 func readLinks(socket *routeSocket) ([]Interface, error) {
 	messages, err := socket.dump(unix.RTM_GETLINK,
 		nl.NewIfInfomsg(unix.AF_UNSPEC), nl.NewRtAttr(unix.IFLA_EXT_MASK, nl.Uint32Attr(skipStatistics)))
@@ -48,31 +49,26 @@ func readLinks(socket *routeSocket) ([]Interface, error) {
 
 func parseLink(message []byte) Interface {
 	header := nl.DeserializeIfInfomsg(message)
+	attrs := parseAttributes(message[unix.SizeofIfInfomsg:])
+	xdp := attrs.nested(unix.IFLA_XDP)
 	link := Interface{
 		Index:    int(header.Index),
+		Name:     attrs.text(unix.IFLA_IFNAME),
+		Kind:     cmp.Or(attrs.nested(unix.IFLA_LINKINFO).text(unix.IFLA_INFO_KIND), "device"),
 		Up:       header.Flags&unix.IFF_UP != 0,
+		MTU:      int(attrs.number(unix.IFLA_MTU)),
 		Loopback: header.Flags&unix.IFF_LOOPBACK != 0,
 		Ethernet: header.Type == unix.ARPHRD_ETHER || header.Type == unix.ARPHRD_LOOPBACK,
+		Master:   int(attrs.number(unix.IFLA_MASTER)),
+		XDP: XDPPrograms{
+			Driver:  xdp.number(unix.IFLA_XDP_DRV_PROG_ID),
+			Generic: xdp.number(unix.IFLA_XDP_SKB_PROG_ID),
+			Offload: xdp.number(unix.IFLA_XDP_HW_PROG_ID),
+		},
 	}
-	parentElsewhere := false
-	for kind, value := range attributes(message[unix.SizeofIfInfomsg:]) {
-		switch kind {
-		case unix.IFLA_IFNAME:
-			link.Name = unix.ByteSliceToString(value)
-		case unix.IFLA_LINKINFO:
-			link.Kind = unix.ByteSliceToString(attribute(value, unix.IFLA_INFO_KIND))
-		case unix.IFLA_MASTER:
-			link.Master = int(number(value))
-		case unix.IFLA_LINK:
-			link.Parent = int(number(value))
-		case unix.IFLA_LINK_NETNSID:
-			parentElsewhere = true
-		}
+	if parentIsHere := attrs.value(unix.IFLA_LINK_NETNSID) == nil; parentIsHere && slices.Contains(stackedKinds, link.Kind) {
+		link.Parent = int(attrs.number(unix.IFLA_LINK))
 	}
-	if parentElsewhere || !slices.Contains(stackedKinds, link.Kind) {
-		link.Parent = 0
-	}
-	link.Kind = cmp.Or(link.Kind, "device")
 	link.PerPod = isPerPod(link.Kind, link.Name)
 	return link
 }

@@ -4,9 +4,10 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"iter"
+	"net/netip"
 	"time"
 
+	"github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
@@ -14,8 +15,8 @@ import (
 // dumpAttempts bounds the retries of one dump, to about a second of waiting in all.
 const dumpAttempts = 45
 
-// Whole repeats a netlink dump until no concurrent change interrupts it, since such a dump may skip entries.
-func Whole[T any](dump func() (T, error)) (T, error) {
+// RetryDump repeats a netlink dump while the kernel marks it NLM_F_DUMP_INTR, since such a dump may skip entries.
+func RetryDump[T any](dump func() (T, error)) (T, error) {
 	for attempt := range dumpAttempts {
 		result, err := dump()
 		if !errors.Is(err, nl.ErrDumpInterrupted) {
@@ -45,7 +46,7 @@ func openRouteSocket() (*routeSocket, error) {
 func (s *routeSocket) close() { s.handle.Close() }
 
 func (s *routeSocket) dump(command int, parts ...nl.NetlinkRequestData) ([][]byte, error) {
-	return Whole(func() ([][]byte, error) {
+	return RetryDump(func() ([][]byte, error) {
 		request := nl.NewNetlinkRequest(command, unix.NLM_F_DUMP)
 		request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: &s.handle}
 		request.Data = parts
@@ -53,39 +54,47 @@ func (s *routeSocket) dump(command int, parts ...nl.NetlinkRequestData) ([][]byt
 	})
 }
 
-// attributes yields the type and value of each netlink attribute, without allocating.
-func attributes(data []byte) iter.Seq2[uint16, []byte] {
-	return func(yield func(uint16, []byte) bool) {
-		for len(data) >= unix.SizeofNlAttr {
-			length := int(binary.NativeEndian.Uint16(data))
-			if length < unix.SizeofNlAttr || length > len(data) {
-				return
-			}
-			if !yield(binary.NativeEndian.Uint16(data[2:])&nl.NLA_TYPE_MASK, data[unix.SizeofNlAttr:length]) {
-				return
-			}
-			data = data[min((length+3)&^3, len(data)):]
-		}
-	}
+// attributes is one level of a netlink message. What is missing or malformed reads as empty.
+type attributes []netlink.Attribute
+
+func parseAttributes(data []byte) attributes {
+	attrs, _ := netlink.UnmarshalAttributes(data)
+	return attrs
 }
 
-// attribute returns the value of the first attribute of that type, or nil.
-func attribute(data []byte, want uint16) []byte {
-	for kind, value := range attributes(data) {
-		if kind == want {
-			return value
+// value returns the first attribute of that type, or nil.
+func (attrs attributes) value(kind uint16) []byte {
+	for _, attr := range attrs {
+		if attr.Type&nl.NLA_TYPE_MASK == kind {
+			return attr.Data
 		}
 	}
 	return nil
 }
 
-// number reads an attribute that holds 16 or 32 bits in the host's byte order. A missing one is zero.
-func number(value []byte) uint32 {
-	switch len(value) {
+func (attrs attributes) nested(kind uint16) attributes { return parseAttributes(attrs.value(kind)) }
+
+func (attrs attributes) text(kind uint16) string { return unix.ByteSliceToString(attrs.value(kind)) }
+
+// number reads 8, 16 or 32 bits in the host's byte order.
+func (attrs attributes) number(kind uint16) uint32 {
+	switch value := attrs.value(kind); len(value) {
+	case 1:
+		return uint32(value[0])
 	case 2:
 		return uint32(binary.NativeEndian.Uint16(value))
 	case 4:
 		return binary.NativeEndian.Uint32(value)
 	}
 	return 0
+}
+
+// address reads the first of these attributes that holds one.
+func (attrs attributes) address(kinds ...uint16) netip.Addr {
+	for _, kind := range kinds {
+		if addr, ok := netip.AddrFromSlice(attrs.value(kind)); ok {
+			return addr
+		}
+	}
+	return netip.Addr{}
 }

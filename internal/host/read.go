@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -54,14 +55,10 @@ func (s *Snapshot) readAddresses(socket *routeSocket) error {
 		return err
 	}
 	for _, message := range messages {
-		header, attrs := nl.DeserializeIfAddrmsg(message), message[unix.SizeofIfAddrmsg:]
+		header := nl.DeserializeIfAddrmsg(message)
 		// IFA_ADDRESS is the peer's address whenever IFA_LOCAL is there too.
-		value := attribute(attrs, unix.IFA_LOCAL)
-		if value == nil {
-			value = attribute(attrs, unix.IFA_ADDRESS)
-		}
-		addr, ok := netip.AddrFromSlice(value)
-		if !ok {
+		addr := parseAttributes(message[unix.SizeofIfAddrmsg:]).address(unix.IFA_LOCAL, unix.IFA_ADDRESS)
+		if !addr.IsValid() {
 			continue
 		}
 		s.Local = append(s.Local, netip.PrefixFrom(addr, addr.BitLen()))
@@ -88,10 +85,7 @@ func (s *Snapshot) readLocalRoutes(socket *routeSocket, family uint8) error {
 		if !delivers || header.Family != family || header.Table != unix.RT_TABLE_LOCAL {
 			continue
 		}
-		addr, ok := netip.AddrFromSlice(attribute(message[unix.SizeofRtMsg:], unix.RTA_DST))
-		if !ok {
-			addr = unspecified(family)
-		}
+		addr := cmp.Or(parseAttributes(message[unix.SizeofRtMsg:]).address(unix.RTA_DST), unspecified(family))
 		s.Local = append(s.Local, netip.PrefixFrom(addr, int(header.Dst_len)).Masked())
 	}
 	return nil

@@ -10,6 +10,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/link"
 	"github.com/google/go-cmp/cmp"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -65,7 +68,7 @@ func checkLinks(t *testing.T, s *host.Snapshot, want ...host.Interface) {
 			t.Fatalf("%s is not found by both name and index", w.Name)
 		}
 		got := *link
-		got.Index, got.Addresses = 0, nil
+		got.Index, got.MTU, got.Addresses = 0, 0, nil
 		if diff := cmp.Diff(w, got); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", w.Name, diff)
 		}
@@ -97,6 +100,30 @@ func TestReadDescribesLinks(t *testing.T) {
 		host.Interface{Name: "veth1a2b3c4", Kind: "veth", Up: true, Ethernet: true, PerPod: true, Master: indexOf(t, ns, "br0")})
 	if s.Named("absent") != nil || s.Interface(0) != nil {
 		t.Error("found an interface that does not exist")
+	}
+}
+
+func TestReadSeesMTUAndXDPPrograms(t *testing.T) {
+	ns, _ := withNIC(t)
+	program := labtest.Keep(t, func() (*ebpf.Program, error) {
+		const pass = 2
+		return ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.XDP, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, pass), asm.Return()}})
+	})
+	info, err := program.Info()
+	labtest.Check(t, err)
+	id, _ := info.ID()
+	eth0, err := ns.Link("eth0")
+	labtest.Check(t, err, ns.Netlink.LinkSetMTU(eth0, 1400))
+	for mode, want := range map[link.XDPAttachFlags]host.XDPPrograms{
+		link.XDPDriverMode: {Driver: uint32(id)}, link.XDPGenericMode: {Generic: uint32(id)},
+	} {
+		attached := in(t, ns, func() (link.Link, error) {
+			return link.AttachXDP(link.XDPOptions{Program: program, Interface: eth0.Attrs().Index, Flags: mode})
+		})
+		if got := in(t, ns, host.Read).Named("eth0"); got.XDP != want || got.MTU != 1400 {
+			t.Errorf("got %+v, want %+v and an MTU of 1400", got, want)
+		}
+		labtest.Check(t, attached.Close())
 	}
 }
 
@@ -211,10 +238,10 @@ func TestReadIsWholeWhileAddressesChange(t *testing.T) {
 	labtest.Check(t, <-churn)
 }
 
-func TestWholeNeverReturnsAPart(t *testing.T) {
+func TestRetryDumpNeverReturnsAPart(t *testing.T) {
 	for _, interruptions := range []int{2, 1000} {
 		calls := 0
-		got, err := host.Whole(func() (string, error) {
+		got, err := host.RetryDump(func() (string, error) {
 			if calls++; calls <= interruptions {
 				return "part", nl.ErrDumpInterrupted
 			}

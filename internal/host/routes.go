@@ -20,7 +20,7 @@ type Route struct {
 
 // Routes lists the main table, which can be large.
 func Routes() ([]Route, error) {
-	all, err := Whole(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	all, err := RetryDump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list the routes: %w", err)
 	}

@@ -26,6 +26,7 @@ type Interface struct {
 	// Kind is the driver's link kind, such as "veth" or "bond"; "device" for hardware.
 	Kind     string
 	Up       bool
+	MTU      int
 	Loopback bool
 	// Ethernet is false where packets start at the IP header: WireGuard, tun, ipip.
 	Ethernet bool
@@ -37,7 +38,11 @@ type Interface struct {
 	Parent int
 	// Addresses holds each address with its prefix length.
 	Addresses []netip.Prefix
+	XDP       XDPPrograms
 }
+
+// XDPPrograms holds the ID of the program that is attached in each mode, or zero.
+type XDPPrograms struct{ Driver, Generic, Offload uint32 }
 
 // Service is an address and port that IPVS forwards.
 type Service struct {

@@ -57,7 +57,7 @@ const (
 func Sockets(protocol policy.Protocol) ([]Socket, error) {
 	var sockets []Socket
 	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
-		messages, err := Whole(func() ([][]byte, error) { return dumpSockets(family, protocol) })
+		messages, err := RetryDump(func() ([][]byte, error) { return dumpSockets(family, protocol) })
 		if errors.Is(err, unix.ENOENT) {
 			if protocol == policy.SCTP && !hasProcFile("net/sctp") {
 				return nil, nil
@@ -99,20 +99,20 @@ func parseSocket(protocol policy.Protocol, message []byte) []Socket {
 	if len(message) < diagMessageSize {
 		return nil
 	}
-	family, state, attrs := uint16(message[0]), message[1], message[diagMessageSize:]
+	family, state, attrs := uint16(message[0]), message[1], parseAttributes(message[diagMessageSize:])
 	socket := Socket{
 		Protocol:  protocol,
 		Local:     endpoint(family, message[8:], message[4:]),
 		Interface: int(binary.NativeEndian.Uint32(message[40:])),
 		Inode:     binary.NativeEndian.Uint32(message[68:]),
 	}
-	v6Only := slices.Equal(attribute(attrs, diagV6Only), []byte{1})
+	v6Only := attrs.number(diagV6Only) == 1
 	listensOn := func(local netip.AddrPort) Socket {
 		socket.Local, socket.DualStack = local, local.Addr() == netip.IPv6Unspecified() && !v6Only
 		return socket
 	}
 	// The header has room for one of an SCTP socket's addresses, and garbles IPv4 ones on an IPv6 socket.
-	locals := socketAddresses(attribute(attrs, diagLocals))
+	locals := socketAddresses(attrs.value(diagLocals))
 	var sockets []Socket
 	switch {
 	case state == listeningState(protocol):
@@ -126,7 +126,7 @@ func parseSocket(protocol policy.Protocol, message []byte) []Socket {
 		socket.Peer = endpoint(family, message[24:], message[6:])
 		sockets = append(sockets, socket)
 	case state == stateSCTPEstablished:
-		for _, peer := range socketAddresses(attribute(attrs, diagPeers)) {
+		for _, peer := range socketAddresses(attrs.value(diagPeers)) {
 			i := slices.IndexFunc(locals, func(local netip.AddrPort) bool {
 				return local.Addr().Is4() == peer.Addr().Is4() && local.Addr().IsLoopback() == peer.Addr().IsLoopback()
 			})

@@ -83,7 +83,7 @@ func checkFlows(t *testing.T, ns *lab.Namespace, want ...string) {
 	t.Helper()
 	labtest.Eventually(t, func() error {
 		var got []string
-		for _, f := range in(t, ns, host.Flows) {
+		for _, f := range in(t, ns, host.TrackedFlows) {
 			if f.Protocol.HasPorts() && f.Live && f.Reply == (host.Tuple{From: f.Original.To, To: f.Original.From}) {
 				got = append(got, fmt.Sprintf("%s %s > %s adopted=%t", f.Protocol, f.Original.From, f.Original.To, f.Adopted))
 			}

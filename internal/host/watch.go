@@ -15,15 +15,18 @@ const watchedGroups = unix.RTMGRP_LINK | unix.RTMGRP_TC |
 
 // Watch signals when a link, an address, a local route, a qdisc or a tc filter may have changed.
 // Changes that come faster than they are received share one signal.
-// The channel is never closed: it falls silent when ctx ends.
+// The channel is closed when ctx ends or the watch fails.
 func Watch(ctx context.Context) (<-chan struct{}, error) {
 	socket, err := subscribe()
 	if err != nil {
 		return nil, fmt.Errorf("watch the interfaces: %w", err)
 	}
-	context.AfterFunc(ctx, func() { _ = socket.Close() })
+	stop := context.AfterFunc(ctx, func() { _ = socket.Close() })
 	changed := make(chan struct{}, 1)
 	go func() {
+		defer close(changed)
+		defer stop()
+		defer socket.Close()
 		// That a message came is all that matters, so the kernel may cut it short.
 		var start [unix.SizeofNlMsghdr]byte
 		for {

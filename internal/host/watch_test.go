@@ -1,6 +1,7 @@
 package host_test
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"testing"
@@ -24,8 +25,8 @@ func watched(t *testing.T) (*lab.Namespace, <-chan struct{}) {
 
 func wakes(changed <-chan struct{}, within time.Duration) bool {
 	select {
-	case <-changed:
-		return true
+	case _, open := <-changed:
+		return open
 	case <-time.After(within):
 		return false
 	}
@@ -70,6 +71,19 @@ func TestWatchSleepsThroughRoutesAndNeighbours(t *testing.T) {
 	}))
 	if wakes(changed, 300*time.Millisecond) {
 		t.Error("woken")
+	}
+}
+
+func TestWatchClosesItsChannelWhenItEnds(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	changed := in(t, labtest.Namespace(t), func() (<-chan struct{}, error) { return host.Watch(ctx) })
+	cancel()
+	for open := true; open; {
+		select {
+		case _, open = <-changed:
+		case <-time.After(lab.Patience):
+			t.Fatal("the channel is still open")
+		}
 	}
 }
 

@@ -35,7 +35,7 @@ func Connections(h *host.Snapshot, wanted func(policy.Protocol, uint16) bool) ([
 	if err != nil {
 		return nil, nil, err
 	}
-	flows, err := host.Flows()
+	flows, err := host.TrackedFlows()
 	notes.missed("UDP flows and forwarded connections", err)
 	if err == nil && len(flows) == 0 && slices.ContainsFunc(sockets, func(s host.Socket) bool {
 		return s.Protocol == policy.UDP && s.Listens() && wanted(s.Protocol, s.Local.Port())
@@ -73,7 +73,7 @@ func Connections(h *host.Snapshot, wanted func(policy.Protocol, uint16) bool) ([
 
 // inbound joins the two witnesses. Conntrack knows who opened a flow, and sees those that have no socket
 // of their own. Where it is off or came late, a connection to a port that listens was accepted.
-func inbound(sockets []host.Socket, flows []host.Flow, local addrset.Set) []Connection {
+func inbound(sockets []host.Socket, flows []host.TrackedFlow, local addrset.Set) []Connection {
 	table := indexSockets(sockets)
 	var connections []Connection
 	tracked := map[socketKey]bool{}

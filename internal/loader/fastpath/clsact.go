@@ -58,7 +58,7 @@ func clsactQdisc(ifindex int) netlink.Qdisc {
 
 // listFilters gives them in the order in which they run.
 func listFilters(ifindex int, direction uint32) ([]netlink.Filter, error) {
-	return host.Whole(func() ([]netlink.Filter, error) {
+	return host.RetryDump(func() ([]netlink.Filter, error) {
 		return netlink.FilterList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: ifindex}}, direction)
 	})
 }

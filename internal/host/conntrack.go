@@ -14,8 +14,8 @@ import (
 	"portguard/internal/policy"
 )
 
-// Flow is an entry of the connection-tracking table. For a protocol without ports, they are zero.
-type Flow struct {
+// TrackedFlow is an entry of the connection-tracking table. For a protocol without ports, they are zero.
+type TrackedFlow struct {
 	Protocol policy.Protocol
 	// Original is as the opener sent it, and Reply as the answer comes back. They mirror each other but for NAT.
 	Original, Reply Tuple
@@ -40,17 +40,17 @@ const (
 	trackedLiberal     = 0x08
 )
 
-// Flows lists the tracked flows. Without CAP_NET_ADMIN the error matches fs.ErrPermission.
-func Flows() ([]Flow, error) {
+// TrackedFlows lists the tracked flows. Without CAP_NET_ADMIN the error matches fs.ErrPermission.
+func TrackedFlows() ([]TrackedFlow, error) {
 	// Asking a kernel that tracks nothing would make it load the modules.
 	if _, err := os.Stat("/proc/sys/net/netfilter/nf_conntrack_count"); errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
-	flows, err := Whole(func() (flows []Flow, err error) {
+	flows, err := RetryDump(func() (flows []TrackedFlow, err error) {
 		request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
 		request.AddData(&nl.Nfgenmsg{NfgenFamily: unix.AF_UNSPEC, Version: nl.NFNETLINK_V0})
 		err = request.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-			flows = append(flows, parseFlow(message[nl.SizeofNfgenmsg:]))
+			flows = append(flows, parseFlow(parseAttributes(message[nl.SizeofNfgenmsg:])))
 			return true
 		})
 		return flows, err
@@ -62,46 +62,35 @@ func Flows() ([]Flow, error) {
 }
 
 // parseFlow stands in for the netlink library's parser, which skips TCP's flags and SCTP's ports.
-func parseFlow(attrs []byte) Flow {
-	flow := Flow{Live: true}
-	flow.Protocol, flow.Original = parseTuple(attribute(attrs, nl.CTA_TUPLE_ORIG))
-	_, flow.Reply = parseTuple(attribute(attrs, nl.CTA_TUPLE_REPLY))
-	info := attribute(attrs, nl.CTA_PROTOINFO)
+func parseFlow(attrs attributes) TrackedFlow {
+	flow := TrackedFlow{Live: true}
+	flow.Protocol, flow.Original = parseTuple(attrs.nested(nl.CTA_TUPLE_ORIG))
+	_, flow.Reply = parseTuple(attrs.nested(nl.CTA_TUPLE_REPLY))
+	info := attrs.nested(nl.CTA_PROTOINFO)
 	switch flow.Protocol {
 	case policy.TCP:
-		tcp := attribute(info, nl.CTA_PROTOINFO_TCP)
-		flow.Live = firstByte(attribute(tcp, nl.CTA_PROTOINFO_TCP_STATE)) == trackedTCPEstablished
+		tcp := info.nested(nl.CTA_PROTOINFO_TCP)
+		flow.Live = tcp.number(nl.CTA_PROTOINFO_TCP_STATE) == trackedTCPEstablished
 		// Having missed the SYN, the kernel knows no window scale, and stops checking the window.
-		flags := firstByte(attribute(tcp, nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL))
-		flow.Adopted = flags&(trackedLiberal|trackedWindowScale) == trackedLiberal
+		flags := tcp.value(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL)
+		flow.Adopted = len(flags) > 0 && flags[0]&(trackedLiberal|trackedWindowScale) == trackedLiberal
 	case policy.SCTP:
-		flow.Live = firstByte(attribute(attribute(info, protoinfoSCTP), protoinfoSCTPState)) == trackedSCTPEstablished
+		flow.Live = info.nested(protoinfoSCTP).number(protoinfoSCTPState) == trackedSCTPEstablished
 	}
 	return flow
 }
 
-func parseTuple(attrs []byte) (policy.Protocol, Tuple) {
-	addresses, ports := attribute(attrs, nl.CTA_TUPLE_IP), attribute(attrs, nl.CTA_TUPLE_PROTO)
-	protocol := policy.Protocol(firstByte(attribute(ports, nl.CTA_PROTO_NUM)))
+func parseTuple(attrs attributes) (policy.Protocol, Tuple) {
+	addresses, ports := attrs.nested(nl.CTA_TUPLE_IP), attrs.nested(nl.CTA_TUPLE_PROTO)
+	protocol := policy.Protocol(ports.number(nl.CTA_PROTO_NUM) & 0xff)
 	end := func(v4, v6, portAttr uint16) netip.AddrPort {
-		addr, ok := netip.AddrFromSlice(attribute(addresses, v4))
-		if !ok {
-			addr, _ = netip.AddrFromSlice(attribute(addresses, v6))
+		if port := ports.value(portAttr); len(port) == 2 && protocol.HasPorts() {
+			return netip.AddrPortFrom(addresses.address(v4, v6), binary.BigEndian.Uint16(port))
 		}
-		if port := attribute(ports, portAttr); len(port) == 2 && protocol.HasPorts() {
-			return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port))
-		}
-		return netip.AddrPortFrom(addr, 0)
+		return netip.AddrPortFrom(addresses.address(v4, v6), 0)
 	}
 	return protocol, Tuple{
 		From: end(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT),
 		To:   end(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT),
 	}
-}
-
-func firstByte(value []byte) byte {
-	if len(value) == 0 {
-		return 0
-	}
-	return value[0]
 }
