@@ -180,12 +180,12 @@ func TestListeners(t *testing.T) {
 				got = append(got, fmt.Sprint(l.Ports, " ", l.Origin, " ", l.Addresses, l.ForwardsTo, " ", l.LocalOnly, " ", l.Process.Name))
 			}
 			if diff := cmp.Diff([]string{
-				"53/udp socket [0.0.0.0 ::] [] false survey.test",
-				"2379/tcp socket [10.0.0.5 127.0.0.1] [] false survey.test",
+				"53/udp socket [0.0.0.0 ::] [] false inventory.test",
+				"2379/tcp socket [10.0.0.5 127.0.0.1] [] false inventory.test",
 				"8080/tcp socket [10.0.0.5] [172.17.0.2:80] false docker-proxy",
 				"8443/tcp dnat [0.0.0.0] [:80] false ",
-				"10248/tcp socket [127.0.0.1 ::1] [] true survey.test",
-				"10250/tcp socket [0.0.0.0 ::] [] false survey.test",
+				"10248/tcp socket [127.0.0.1 ::1] [] true inventory.test",
+				"10250/tcp socket [0.0.0.0 ::] [] false inventory.test",
 				"30053/udp dnat [0.0.0.0] [10.244.1.7:53] false ",
 				"30080/tcp dnat [0.0.0.0] [10.244.1.7:80] false ",
 			}, got); diff != "" {
