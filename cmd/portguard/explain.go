@@ -14,6 +14,7 @@ import (
 	"portguard/internal/explain"
 	"portguard/internal/host"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 func (a *app) explainCommand() *cobra.Command {
@@ -57,7 +58,7 @@ func parsePacket(from, port, link string) (policy.Packet, error) {
 	if err != nil {
 		return policy.Packet{}, fmt.Errorf("--from takes one address, such as 203.0.113.9, not %q", from)
 	}
-	ports, err := policy.ParsePorts(port)
+	ports, err := config.ParsePorts(port)
 	if err != nil {
 		return policy.Packet{}, fmt.Errorf("--port: %w", err)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"portguard/internal/filewatch"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/server"
 )
 
@@ -38,12 +39,12 @@ type checksFollower = filewatch.Follower[[]policy.HealthCheck]
 func relayHealth(ctx context.Context, path string, options server.Options) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	file := filewatch.Follow(ctx, options.Logger, policy.ReadFile, func(read filewatch.ReadFunc) ([]policy.HealthCheck, error) {
+	file := filewatch.Follow(ctx, options.Logger, config.ReadFile, func(read filewatch.ReadFunc) ([]policy.HealthCheck, error) {
 		text, err := read(path)
 		if err != nil {
 			return nil, fmt.Errorf("%w; name the file with --config", err)
 		}
-		checks, err := policy.ParseHealthChecks(path, text)
+		checks, err := config.ParseHealthChecks(path, text)
 		if err == nil && len(checks) == 0 {
 			err = fmt.Errorf("%s has no healthChecks, so there is nothing to relay: add one", path)
 		}

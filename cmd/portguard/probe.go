@@ -14,6 +14,7 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/probe"
 )
 
@@ -125,7 +126,7 @@ func (a *app) probeChecks(options probeOptions) ([]probe.Check, error) {
 func checksOfFlag(flag string, texts []string, rule string, want probe.Want) ([]probe.Check, error) {
 	var ranges []policy.PortRange
 	for _, text := range texts {
-		ports, err := policy.ParsePorts(text)
+		ports, err := config.ParsePorts(text)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", flag, err)
 		} else if ports.Protocol != policy.TCP {

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 type profileResult struct {
@@ -44,7 +44,7 @@ func (a *app) profilesCommand() *cobra.Command {
 
 func profileNames() []string {
 	var names []string
-	for _, profile := range policy.Profiles() {
+	for _, profile := range config.Profiles() {
 		names = append(names, profile.Name)
 	}
 	return names
@@ -53,7 +53,7 @@ func profileNames() []string {
 func (a *app) listProfiles() error {
 	var results []profileResult
 	t := newTable("PROFILE", "RULES", "SUMMARY")
-	for _, profile := range policy.Profiles() {
+	for _, profile := range config.Profiles() {
 		results = append(results, profileResult{profile.Name, profile.Summary, ruleResults(profile.Rules)})
 		t.add(profile.Name, len(profile.Rules), profile.Summary)
 	}
@@ -65,7 +65,7 @@ func (a *app) showProfile(name string, asFile bool) error {
 	if i < 0 {
 		return fmt.Errorf("there is no profile %q; choose from %s", name, strings.Join(profileNames(), ", "))
 	}
-	profile := policy.Profiles()[i]
+	profile := config.Profiles()[i]
 	if asFile {
 		_, err := a.stdout.Write(profile.Text)
 		return err

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/state"
 )
 
@@ -85,9 +86,9 @@ The exit status is 0 for yes or done, 1 for no, and 2 when it could not be done.
 
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.config, "config", "", "the policy `FILE` (default "+defaultConfig+")")
-	flags.Var(choice[policy.Mode]{&a.overrides.Mode, policy.ParseMode}, "mode", "override the file's `MODE`: enforce, audit or disabled")
-	flags.Var(choice[policy.FastPath]{&a.overrides.FastPath, policy.ParseFastPath}, "fast-path", "override the file's fast path `HOOK`: tc, xdp or none")
-	flags.Var(choice[policy.Fallback]{&a.overrides.Fallback, policy.ParseFallback}, "fallback", "override the file's fallback `LAYER`: nftables or none")
+	flags.Var(choice[policy.Mode]{&a.overrides.Mode, config.ParseMode}, "mode", "override the file's `MODE`: enforce, audit or disabled")
+	flags.Var(choice[policy.FastPath]{&a.overrides.FastPath, config.ParseFastPath}, "fast-path", "override the file's fast path `HOOK`: tc, xdp or none")
+	flags.Var(choice[policy.Fallback]{&a.overrides.Fallback, config.ParseFallback}, "fallback", "override the file's fallback `LAYER`: nftables or none")
 	flags.StringVar(&a.stateDir, "state-dir", defaultStateDir, "the `DIR` where the last good policy is saved")
 	flags.StringVar(&a.bpffs, "bpffs", defaultBPFFS, "the `DIR` where the BPF filesystem is mounted")
 	completeWith(root, "mode", "enforce", "audit", "disabled")

@@ -16,7 +16,7 @@ import (
 	"portguard/internal/loader/layer"
 	"portguard/internal/lock"
 	"portguard/internal/members/kube"
-	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/server"
 	"portguard/internal/state"
 )
@@ -93,8 +93,8 @@ func Run(ctx context.Context, options Options) (err error) {
 	d.Logger.Info("starting", "version", d.Version, "policy", (&state.Inputs{Path: d.config}).Origin(), "state", d.Store.Dir)
 	d.saver = newSaver(d.Store)
 	d.cluster = &clusterLink{options: d.Kube, log: d.Logger}
-	var cache policy.Cache
-	d.files = filewatch.Follow(ctx, d.Logger, policy.ReadFile, func(read filewatch.ReadFunc) (*Loaded, error) {
+	var cache config.Cache
+	d.files = filewatch.Follow(ctx, d.Logger, config.ReadFile, func(read filewatch.ReadFunc) (*Loaded, error) {
 		return d.Source.load(&cache, read)
 	})
 	d.published.Store(&published{Report: control.Report{Reason: "the daemon is starting"}})

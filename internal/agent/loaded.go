@@ -10,6 +10,7 @@ import (
 
 	"portguard/internal/filewatch"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/state"
 )
 
@@ -37,9 +38,9 @@ type Loaded struct {
 }
 
 // Load reads the policy and compiles it with no facts.
-func (s Source) Load() (*Loaded, error) { return s.load(new(policy.Cache), policy.ReadFile) }
+func (s Source) Load() (*Loaded, error) { return s.load(new(config.Cache), config.ReadFile) }
 
-func (s Source) load(cache *policy.Cache, read filewatch.ReadFunc) (*Loaded, error) {
+func (s Source) load(cache *config.Cache, read filewatch.ReadFunc) (*Loaded, error) {
 	if s.Overrides.Mode == policy.Disabled {
 		// The way out of trouble must not depend on a valid file.
 		return disabled(), nil
@@ -48,7 +49,7 @@ func (s Source) load(cache *policy.Cache, read filewatch.ReadFunc) (*Loaded, err
 	var text []byte
 	var err error
 	if len(s.Cluster) > 0 {
-		if text, err = policy.ClusterText(s.Cluster); err != nil {
+		if text, err = config.ClusterText(s.Cluster); err != nil {
 			return nil, fmt.Errorf("--cluster: %w", err)
 		}
 	} else if in.Path, err = filepath.Abs(s.Path); err == nil {
@@ -73,9 +74,9 @@ func disabled() *Loaded {
 }
 
 // Parse makes a policy from in.Text as if the file at in.Path held it, and reads its zone files.
-func Parse(in state.Inputs) (*Loaded, error) { return parse(in, new(policy.Cache), policy.ReadFile) }
+func Parse(in state.Inputs) (*Loaded, error) { return parse(in, new(config.Cache), config.ReadFile) }
 
-func parse(in state.Inputs, cache *policy.Cache, read filewatch.ReadFunc) (*Loaded, error) {
+func parse(in state.Inputs, cache *config.Cache, read filewatch.ReadFunc) (*Loaded, error) {
 	in.Files = map[string]state.Blob{}
 	parsed, err := cache.Parse(in.Origin(), in.Text.Bytes(), func(path string) ([]byte, error) {
 		// Two zones can share a file, and only one copy of it is saved.
@@ -105,7 +106,7 @@ func Replay(in state.Inputs, overrides state.Overrides) (*Loaded, error) {
 	if in.Overrides.Mode == policy.Disabled {
 		return disabled(), nil
 	}
-	loaded, err := parse(in, new(policy.Cache), func(path string) ([]byte, error) {
+	loaded, err := parse(in, new(config.Cache), func(path string) ([]byte, error) {
 		if blob, ok := in.Files[path]; ok {
 			return blob.Bytes(), nil
 		}

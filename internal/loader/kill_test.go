@@ -18,6 +18,7 @@ import (
 	"portguard/internal/lab/labtest"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 const (
@@ -57,7 +58,7 @@ func policyText(layers string, otherPort int) string {
 }
 
 func compile(text string) (*policy.Ruleset, error) {
-	parsed, err := policy.Parse("test.yaml", []byte(text), nil)
+	parsed, err := config.Parse("test.yaml", []byte(text), nil)
 	if err != nil {
 		return nil, err
 	}

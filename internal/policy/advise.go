@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 
 	"portguard/internal/addrset"
+	"portguard/internal/wording"
 )
 
 // loadBalancerZones holds the ranges from which the clouds' health checks come.
@@ -18,7 +19,7 @@ var loadBalancerZones = map[string]addrset.Set{
 }
 
 // healthPorts serve only health checks: portguard's own port, and kube-proxy's.
-var healthPorts = portSet{{TCP, 9789, 9789}, {TCP, 10256, 10256}}
+var healthPorts = PortSet{{TCP, 9789, 9789}, {TCP, 10256, 10256}}
 
 func mustSet(prefixes ...string) addrset.Set {
 	var b addrset.Builder
@@ -29,28 +30,29 @@ func mustSet(prefixes ...string) addrset.Set {
 }
 
 // advise warns of what a valid policy does that its author may not expect.
-func (f *findings) advise(p *Policy) {
+func (f *Findings) advise(p *Policy) {
 	zones := newResolver(p, Facts{})
-	for i, ru := range p.rules {
+	f.adviseOnVia(p.Zones)
+	for i, ru := range p.Rules {
 		f.adviseOnLoadBalancers(zones, ru)
-		if ru.profile == "" {
+		if ru.Profile == "" {
 			f.adviseOnLabels(p, ru)
-			f.adviseOnShadows(zones, ru, p.rules[:i], p.rules[i+1:])
+			f.adviseOnShadows(zones, ru, p.Rules[:i], p.Rules[i+1:])
 		}
 	}
 }
 
-func (f *findings) adviseOnLoadBalancers(zones *resolver, ru *rule) {
-	others := ru.ports.without(healthPorts)
-	if ru.public || len(others) == 0 {
+func (f *Findings) adviseOnLoadBalancers(zones *resolver, ru *RuleSpec) {
+	others := ru.Ports.Without(healthPorts)
+	if ru.Public || len(others) == 0 {
 		return
 	}
 	for _, name := range []string{ZoneGCPHealthChecks, ZoneAzureHealthChecks} {
 		if slices.ContainsFunc(zones.allowed(ru).parts, func(p part) bool {
 			return p.Zone == name || listsRangeOf(p.Members, loadBalancerZones[name])
 		}) {
-			f.warnf(ru.at, "the rule %q opens %s to a load balancer's addresses (%s), which are not the cluster's and may carry outsiders' traffic: allow them only on health ports",
-				ru.name, others, name)
+			f.Warnf(ru.At, "the rule %q opens %s to a load balancer's addresses (%s), which are not the cluster's and may carry outsiders' traffic: allow them only on health ports",
+				ru.Name, others, name)
 		}
 	}
 }
@@ -66,62 +68,62 @@ func listsRangeOf(members, ranges addrset.Set) bool {
 }
 
 // adviseOnVia catches a zone that the cluster's own via shuts out entirely.
-func (f *findings) adviseOnVia(zones map[string]*zone) {
-	for _, name := range wellKnownZones {
+func (f *Findings) adviseOnVia(zones map[string]*ZoneSpec) {
+	for _, name := range WellKnownZones {
 		inner, cluster := zones[name], zones[ZoneCluster]
 		if inner == nil || cluster == nil {
 			continue
 		}
-		if _, anywhere := commonVia(inner.via, cluster.via); !anywhere {
-			f.warnf(inner.at, "the zone %q never counts as part of %q, since their `via` lists share no interface: add its interfaces to the cluster's",
+		if _, anywhere := commonVia(inner.Via, cluster.Via); !anywhere {
+			f.Warnf(inner.At, "the zone %q never counts as part of %q, since their `via` lists share no interface: add its interfaces to the cluster's",
 				name, ZoneCluster)
 		}
 	}
 }
 
 // adviseOnLabels catches a misspelt label, which would leave the rule's ports open unnoticed.
-func (f *findings) adviseOnLabels(p *Policy, ru *rule) {
-	if p.Kubernetes || ru.onNodes == nil || ru.onNodes.Matches(labels.Set(p.Labels)) {
+func (f *Findings) adviseOnLabels(p *Policy, ru *RuleSpec) {
+	if p.Kubernetes || ru.OnNodes == nil || ru.OnNodes.Matches(labels.Set(p.Labels)) {
 		return
 	}
-	requirements, _ := ru.onNodes.Requirements()
+	requirements, _ := ru.OnNodes.Requirements()
 	for _, requirement := range requirements {
 		if _, set := p.Labels[requirement.Key()]; !set && !requirement.Matches(labels.Set{}) {
-			f.warnf(ru.at, "the rule %q does not apply here, since this node has no label %q: set it under `labels` if it should",
-				ru.name, requirement.Key())
+			f.Warnf(ru.At, "the rule %q does not apply here, since this node has no label %q: set it under `labels` if it should",
+				ru.Name, requirement.Key())
 		}
 	}
 }
 
-func (f *findings) adviseOnShadows(zones *resolver, ru *rule, earlier, later []*rule) {
-	if len(later) == 0 || later[len(later)-1].profile == "" {
+func (f *Findings) adviseOnShadows(zones *resolver, ru *RuleSpec, earlier, later []*RuleSpec) {
+	if len(later) == 0 || later[len(later)-1].Profile == "" {
 		return
 	}
-	left := ru.ports
+	left := ru.Ports
 	for _, other := range earlier {
 		if other.appliesWherever(ru) {
-			left = left.without(other.ports)
+			left = left.Without(other.Ports)
 		}
 	}
 	for _, other := range later {
-		taken := left.intersect(other.ports)
-		if other.profile == "" || len(taken) == 0 {
+		taken := left.Intersect(other.Ports)
+		if other.Profile == "" || len(taken) == 0 {
 			continue
 		}
-		left = left.without(taken)
-		f.warnf(ru.at, "the rule %q takes %s from the profile's rule %q; access gained: %s; access lost: %s",
-			ru.name, taken, other.name, zones.beyond(ru, other), zones.beyond(other, ru))
+		left = left.Without(taken)
+		f.Warnf(ru.At, "the rule %q takes %s from the profile's rule %q; access gained: %s; access lost: %s",
+			ru.Name, taken, other.Name, zones.beyond(ru, other), zones.beyond(other, ru))
 	}
 }
 
 // beyond names whom a lets in and b does not, as far as the file tells.
-func (r *resolver) beyond(a, b *rule) string {
+func (r *resolver) beyond(a, b *RuleSpec) string {
 	switch {
-	case b.public || b.mode == Audit:
+	case b.Public || b.Mode == Audit:
 		return "none"
-	case a.public:
+	case a.Public:
 		return "everyone else"
-	case a.mode == Audit:
+	case a.Mode == Audit:
 		return "everyone else, since the rule only audits"
 	}
 	var names []string
@@ -134,11 +136,11 @@ func (r *resolver) beyond(a, b *rule) string {
 	if len(names) == 0 {
 		return "none"
 	}
-	return enumerate(names, "and")
+	return wording.Enumerate(names, "and")
 }
 
 // beyond names the part, which is one of ru's, unless the others cover it.
-func (p part) beyond(others []part, ru *rule) string {
+func (p part) beyond(others []part, ru *RuleSpec) string {
 	rest := p.Members
 	for _, other := range others {
 		if other.Name == p.Name {
@@ -150,7 +152,7 @@ func (p part) beyond(others []part, ru *rule) string {
 	}
 	name := p.Zone
 	if name == "" {
-		name = enumerate(slices.DeleteFunc(slices.Clone(ru.allow), func(s string) bool { return !looksLikeAddress(s) }), "and")
+		name = wording.Enumerate(ru.addressesAsWritten(), "and")
 	}
 	switch {
 	case p.fromAPI || rest.Equal(p.Members):
@@ -159,4 +161,10 @@ func (p part) beyond(others []part, ru *rule) string {
 		return ""
 	}
 	return "part of " + name
+}
+
+func (ru *RuleSpec) addressesAsWritten() []string {
+	return slices.DeleteFunc(slices.Clone(ru.Allow), func(entry string) bool {
+		return slices.ContainsFunc(ru.Zones, func(zone ZoneRef) bool { return zone.Name == entry })
+	})
 }

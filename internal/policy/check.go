@@ -3,94 +3,114 @@ package policy
 import (
 	"maps"
 	"slices"
+
+	"portguard/internal/wording"
 )
 
-// The checks here span several keys. Compile repeats those that an overridden setting can upset.
+// Check finishes a Policy that has been read. It adds the mistakes and warnings that span several keys to
+// those of the reading, and returns all mistakes. Compile repeats the checks that an override can upset.
+func (p *Policy) Check(f *Findings) error {
+	p.derived = &derivedSets{}
+	if p.Mode != Disabled {
+		if f.Failures == 0 { // a mistake may have cost the policy its rules
+			f.checkHasRules(p)
+		}
+		f.checkHasLayer(p, p.FallbackAt)
+		f.checkZonesResolve(p)
+	}
+	f.checkRules(p)
+	if err := f.Err(); err != nil {
+		return err
+	}
+	f.advise(p)
+	p.Warnings = inTextOrder(f.warnings)
+	return nil
+}
 
-func (f *findings) checkHasRules(p *Policy) {
-	if len(p.rules) == 0 {
-		f.failf(p.start, "the policy has no rule or profile, so it guards nothing: add `profiles: [kubernetes]` or `rules`, or set `mode: disabled`")
+func (f *Findings) checkHasRules(p *Policy) {
+	if len(p.Rules) == 0 {
+		f.Failf(p.Start, "the policy has no rule or profile, so it guards nothing: add `profiles: [kubernetes]` or `rules`, or set `mode: disabled`")
 	}
 }
 
-func (f *findings) checkHasLayer(p *Policy, at Position) {
+func (f *Findings) checkHasLayer(p *Policy, at Position) {
 	if p.FastPath == NoFastPath && p.Fallback == NoFallback {
-		f.failf(at, "the fast path and the fallback are both none, so nothing enforces: switch one on, or set `mode: disabled`")
+		f.Failf(at, "the fast path and the fallback are both none, so nothing enforces: switch one on, or set `mode: disabled`")
 	}
 }
 
 // checkZonesResolve refuses to guess at a well-known zone that nothing supplies.
-func (f *findings) checkZonesResolve(p *Policy) {
+func (f *Findings) checkZonesResolve(p *Policy) {
 	if p.Kubernetes {
 		return
 	}
 	zones := newResolver(p, Facts{})
 	reported := map[Position]bool{} // all the rules of a profile share one place
-	for _, ru := range p.rules {
-		for _, w := range ru.zones {
+	for _, ru := range p.Rules {
+		for _, ref := range ru.Zones {
 			// Any other zone is missing for its `fromNodes`, which has been reported.
-			missing := slices.DeleteFunc(slices.Clone(zones.resolve(w.text).missing), func(name string) bool {
-				return !slices.Contains(wellKnownZones, name)
+			missing := slices.DeleteFunc(slices.Clone(zones.resolve(ref.Name).missing), func(name string) bool {
+				return !slices.Contains(WellKnownZones, name)
 			})
-			if len(missing) == 0 || reported[w.at] {
+			if len(missing) == 0 || reported[ref.At] {
 				continue
 			}
-			reported[w.at] = true
-			subject := "the rule " + quote(ru.name)
-			if ru.profile != "" {
+			reported[ref.At] = true
+			subject := "the rule " + wording.Quote(ru.Name)
+			if ru.Profile != "" {
 				subject = "this profile"
 			}
 			fix := "list the node and pod ranges under `zones.cluster`"
 			if slices.Equal(missing, []string{ZonePods}) {
 				fix = "list the pod ranges under `zones.pods` ([] if there are none)"
-			} else if p.zones[ZonePods] != nil {
+			} else if p.Zones[ZonePods] != nil {
 				fix = "list the nodes under `zones.nodes`"
 			}
-			f.failf(w.at, "%s needs the zone %q, and the file does not say who the %s are: %s, or add `kubernetes: {enabled: true}`",
-				subject, w.text, enumerate(missing, "and"), fix)
+			f.Failf(ref.At, "%s needs the zone %q, and the file does not say who the %s are: %s, or add `kubernetes: {enabled: true}`",
+				subject, ref.Name, wording.Enumerate(missing, "and"), fix)
 			break
 		}
 	}
 }
 
-func (f *findings) checkRules(p *Policy) {
-	known := slices.Concat(slices.Collect(maps.Keys(p.zones)), wellKnownZones, slices.Collect(maps.Keys(loadBalancerZones)), []string{ZoneAny})
+func (f *Findings) checkRules(p *Policy) {
+	known := slices.Concat(slices.Collect(maps.Keys(p.Zones)), WellKnownZones, slices.Collect(maps.Keys(loadBalancerZones)), []string{ZoneAny})
 	slices.Sort(known)
 	known = slices.Compact(known)
-	byName := map[string]*rule{}
-	for i, ru := range p.rules {
+	byName := map[string]*RuleSpec{}
+	for i, ru := range p.Rules {
 		if i == MaxRules {
-			f.failf(ru.at, tooManyRules, MaxRules)
+			f.Failf(ru.At, "the policy has more than the limit of %d rules, its profiles' included: merge rules that allow the same sources", MaxRules)
 		}
-		switch first := byName[ru.name]; {
-		case first == nil || ru.name == "":
-			byName[ru.name] = ru
-		case ru.profile != "":
-			f.failf(first.at, "the name %q belongs to a rule of the profile %s: choose another", ru.name, ru.profile)
+		switch first := byName[ru.Name]; {
+		case first == nil || ru.Name == "":
+			byName[ru.Name] = ru
+		case ru.Profile != "":
+			f.Failf(first.At, "the name %q belongs to a rule of the profile %s: choose another", ru.Name, ru.Profile)
 		default:
-			f.failf(ru.at, "the name %s is repeated: the rule on line %d has it, so choose another", quote(ru.name), first.at.Line)
+			f.Failf(ru.At, "the name %s is repeated: the rule on line %d has it, so choose another", wording.Quote(ru.Name), first.At.Line)
 		}
-		for _, w := range ru.zones {
-			if _, found := slices.BinarySearch(known, w.text); !found && !f.exhausted() {
-				f.failf(w.at, "%s", unknown("zone", w.text, known))
+		for _, ref := range ru.Zones {
+			if _, found := slices.BinarySearch(known, ref.Name); !found && !f.Exhausted() {
+				f.Failf(ref.At, "%s", wording.Unknown("zone", ref.Name, known))
 			}
 		}
-		if ru.profile == "" {
-			f.checkCanMatch(ru, p.rules[:i])
+		if ru.Profile == "" {
+			f.checkCanMatch(ru, p.Rules[:i])
 		}
 	}
 }
 
-func (f *findings) checkCanMatch(ru *rule, earlier []*rule) {
-	left := ru.ports
+func (f *Findings) checkCanMatch(ru *RuleSpec, earlier []*RuleSpec) {
+	left := ru.Ports
 	var takers []string
 	for _, other := range earlier {
-		if rest := left.without(other.ports); !slices.Equal(rest, left) && other.appliesWherever(ru) {
-			left, takers = rest, append(takers, quote(other.name))
+		if rest := left.Without(other.Ports); !slices.Equal(rest, left) && other.appliesWherever(ru) {
+			left, takers = rest, append(takers, wording.Quote(other.Name))
 		}
 	}
 	if len(left) == 0 && len(takers) > 0 {
-		f.failf(ru.at, "the rule %s can never match: the first rule that names a port decides, and all of its ports go to %s; merge the rules, or move this one up",
-			quote(ru.name), enumerate(takers, "and"))
+		f.Failf(ru.At, "the rule %s can never match: the first rule that names a port decides, and all of its ports go to %s; merge the rules, or move this one up",
+			wording.Quote(ru.Name), wording.Enumerate(takers, "and"))
 	}
 }

@@ -86,7 +86,7 @@ func overlaps(before, after *Ruleset, counts func(*Rule) bool) []Opening {
 	next := after.portsByRule(counts)
 	for beforeRule, beforePorts := range before.portsByRule(counts) {
 		for afterRule, afterPorts := range next {
-			if common := beforePorts.intersect(afterPorts); len(common) > 0 {
+			if common := beforePorts.Intersect(afterPorts); len(common) > 0 {
 				all = append(all, Opening{common, beforeRule, afterRule})
 			}
 		}
@@ -96,20 +96,20 @@ func overlaps(before, after *Ruleset, counts func(*Rule) bool) []Opening {
 }
 
 // portsByRule has the ports that no rule names under nil.
-func (rs *Ruleset) portsByRule(counts func(*Rule) bool) map[*Rule]portSet {
-	ports := map[*Rule]portSet{nil: everyPort}
+func (rs *Ruleset) portsByRule(counts func(*Rule) bool) map[*Rule]PortSet {
+	ports := map[*Rule]PortSet{nil: everyPort}
 	if rs == nil || rs.Mode == Disabled {
 		return ports
 	}
 	for i := range rs.Rules {
 		if rule := &rs.Rules[i]; counts(rule) {
-			ports[rule], ports[nil] = rule.Ports, ports[nil].without(rule.Ports)
+			ports[rule], ports[nil] = rule.Ports, ports[nil].Without(rule.Ports)
 		}
 	}
 	return ports
 }
 
-var everyPort = func() (all portSet) {
+var everyPort = func() (all PortSet) {
 	for number := range math.MaxUint8 + 1 {
 		ports := PortRange{Protocol: Protocol(number)}
 		if ports.Protocol.HasPorts() {

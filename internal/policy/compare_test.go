@@ -1,4 +1,4 @@
-package policy
+package policy_test
 
 import (
 	"fmt"
@@ -6,6 +6,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+	"portguard/internal/policy/policytest"
 
 	"github.com/google/go-cmp/cmp"
 	"pgregory.net/rapid"
@@ -35,7 +39,7 @@ func TestCompare(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			var got []string
-			for _, change := range Compare(compile(t, c.before, Facts{}), compile(t, c.after, Facts{})) {
+			for _, change := range policy.Compare(policytest.CompileKeys(t, c.before, policy.Facts{}), policytest.CompileKeys(t, c.after, policy.Facts{})) {
 				got = append(got, fmt.Sprintf("%s %s>%s +%v -%v", change.Ports, change.Before.State, change.After.State, change.Gained, change.Lost))
 			}
 			if diff := cmp.Diff(c.want, got); diff != "" {
@@ -46,48 +50,48 @@ func TestCompare(t *testing.T) {
 }
 
 // someRuleset draws from few ports, addresses and interfaces, so that two draws overlap in every way.
-func someRuleset(t *rapid.T) *Ruleset {
-	mode := rapid.SampledFrom([]Mode{Enforce, Enforce, Enforce, Enforce, Disabled, ""}).Draw(t, "mode")
+func someRuleset(t *rapid.T) *policy.Ruleset {
+	mode := rapid.SampledFrom([]policy.Mode{policy.Enforce, policy.Enforce, policy.Enforce, policy.Enforce, policy.Disabled, ""}).Draw(t, "mode")
 	if mode == "" {
 		return nil
 	}
-	rs := &Ruleset{Mode: mode}
+	rs := &policy.Ruleset{Mode: mode}
 	some := func(texts ...string) []string {
 		return rapid.SliceOfN(rapid.SampledFrom(texts), 0, 2).Draw(t, "some")
 	}
 	for range 3 {
-		members := setOfFacts(prefixes(some("10.0.0.0/31", "10.0.0.0/32", "10.0.0.1/32", "fd00::/128", "0.0.0.0/0", "::/0")...))
-		rs.IPSets = append(rs.IPSets, IPSet{Members: members, Via: some("eth0", "eth*", "e*", Loopback)})
+		members := addrset.Of(policytest.Prefixes(some("10.0.0.0/31", "10.0.0.0/32", "10.0.0.1/32", "fd00::/128", "0.0.0.0/0", "::/0")...)...)
+		rs.IPSets = append(rs.IPSets, policy.IPSet{Members: members, Via: some("eth0", "eth*", "e*", policy.Loopback)})
 	}
-	var decided portSet
+	var decided policy.PortSet
 	for range rapid.IntRange(0, 3).Draw(t, "rules") {
-		ports := newPortSet(rapid.SliceOfN(rapid.SampledFrom([]PortRange{{TCP, 1, 2}, {TCP, 2, 65535}, {UDP, 1, 1}, {Protocol: 4}}), 1, 2).Draw(t, "ports"))
-		rs.Rules = append(rs.Rules, Rule{
-			Mode:   rapid.SampledFrom([]Mode{Enforce, Enforce, Audit}).Draw(t, "rule mode"),
-			Ports:  ports.without(decided),
+		ports := policy.NewPortSet(rapid.SliceOfN(rapid.SampledFrom([]policy.PortRange{{Protocol: policy.TCP, First: 1, Last: 2}, {Protocol: policy.TCP, First: 2, Last: 65535}, {Protocol: policy.UDP, First: 1, Last: 1}, {Protocol: 4}}), 1, 2).Draw(t, "ports"))
+		rs.Rules = append(rs.Rules, policy.Rule{
+			Mode:   rapid.SampledFrom([]policy.Mode{policy.Enforce, policy.Enforce, policy.Audit}).Draw(t, "rule mode"),
+			Ports:  ports.Without(decided),
 			Public: rapid.IntRange(0, 5).Draw(t, "public") == 5,
 			IPSets: rapid.SliceOfN(rapid.IntRange(0, 2), 0, 3).Draw(t, "sets"),
 		})
-		decided = newPortSet(decided, ports)
+		decided = policy.NewPortSet(decided, ports)
 	}
 	return rs
 }
 
 func TestOpenedAgreesWithTheVerdicts(t *testing.T) {
-	drops := func(rs *Ruleset, p Packet) bool { return rs != nil && rs.Judge(p).Action == Drop }
+	drops := func(rs *policy.Ruleset, p policy.Packet) bool { return rs != nil && rs.Judge(p).Action == policy.Drop }
 	rapid.Check(t, func(t *rapid.T) {
 		before, after := someRuleset(t), someRuleset(t)
-		openings := Opened(before, after)
-		for _, p := range []Packet{{Protocol: TCP, Port: 1}, {Protocol: TCP, Port: 2}, {Protocol: TCP, Port: 65535}, {Protocol: UDP, Port: 1}, {Protocol: UDP, Port: 2}, {Protocol: 4}} {
+		openings := policy.Opened(before, after)
+		for _, p := range []policy.Packet{{Protocol: policy.TCP, Port: 1}, {Protocol: policy.TCP, Port: 2}, {Protocol: policy.TCP, Port: 65535}, {Protocol: policy.UDP, Port: 1}, {Protocol: policy.UDP, Port: 2}, {Protocol: 4}} {
 			opens := false
 			for _, source := range []string{"10.0.0.0", "10.0.0.1", "10.0.0.2", "fd00::", "fd00::1"} {
-				for _, p.Interface = range []string{"eth0", "eth1", "en0", "wg0", Loopback} {
+				for _, p.Interface = range []string{"eth0", "eth1", "en0", "wg0", policy.Loopback} {
 					p.Source = netip.MustParseAddr(source)
 					opens = opens || drops(before, p) && !drops(after, p)
 				}
 			}
-			i := slices.IndexFunc(openings, func(o Opening) bool {
-				return slices.ContainsFunc(o.Ports, func(r PortRange) bool { return r.Contains(p.Protocol, p.Port) })
+			i := slices.IndexFunc(openings, func(o policy.Opening) bool {
+				return slices.ContainsFunc(o.Ports, func(r policy.PortRange) bool { return r.Contains(p.Protocol, p.Port) })
 			})
 			if opens != (i >= 0) {
 				t.Fatalf("%d/%s opens: %t; got %+v", p.Port, p.Protocol, opens, openings)
@@ -99,8 +103,8 @@ func TestOpenedAgreesWithTheVerdicts(t *testing.T) {
 	})
 }
 
-func ruleNaming(rs *Ruleset, p Packet) *Rule {
-	if rs.Mode == Disabled {
+func ruleNaming(rs *policy.Ruleset, p policy.Packet) *policy.Rule {
+	if rs.Mode == policy.Disabled {
 		return nil
 	}
 	return rs.RuleFor(p.Protocol, p.Port)

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 
+	"portguard/internal/wording"
+
 	"k8s.io/apimachinery/pkg/labels"
 )
 
@@ -19,22 +21,22 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 	c.checkHasRules(p)
 	c.checkHasLayer(p, Position{})
 	c.checkZonesResolve(p)
-	var decided portSet
-	for _, ru := range p.rules {
+	var decided PortSet
+	for _, ru := range p.Rules {
 		if !c.applies(ru) {
 			continue
 		}
 		// A profile's rule with no port left would only clutter reports.
-		if ports := ru.ports.without(decided); len(ports) > 0 || ru.profile == "" {
+		if ports := ru.Ports.Without(decided); len(ports) > 0 || ru.Profile == "" {
 			c.addRule(ru, ports)
-			decided = newPortSet(decided, ports)
+			decided = NewPortSet(decided, ports)
 		}
 	}
 	if len(rs.IPSets) > MaxIPSets {
-		c.failf(p.start, "the rules allow %d separate sets of addresses, more than the limit of %d: move addresses from `allow` into zones",
+		c.Failf(p.Start, "the rules allow %d separate sets of addresses, more than the limit of %d: move addresses from `allow` into zones",
 			len(rs.IPSets), MaxIPSets)
 	}
-	if err := c.err(); err != nil {
+	if err := c.Err(); err != nil {
 		return nil, err
 	}
 	c.addZones()
@@ -44,7 +46,7 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 }
 
 type compiler struct {
-	findings
+	Findings
 	policy   *Policy
 	zones    *resolver
 	ruleset  *Ruleset
@@ -53,7 +55,7 @@ type compiler struct {
 
 // heldBack is a rule that was meant to enforce and only audits.
 type heldBack struct {
-	*rule
+	*RuleSpec
 	reason string
 }
 
@@ -61,28 +63,28 @@ type heldBack struct {
 func (c *compiler) warnOfHeldBack() {
 	names := map[string][]string{}
 	for _, held := range c.heldBack {
-		names[held.reason] = append(names[held.reason], quote(held.name))
+		names[held.reason] = append(names[held.reason], wording.Quote(held.Name))
 	}
 	for _, held := range c.heldBack {
 		if rules := names[held.reason]; len(rules) == 1 {
-			c.warnf(held.at, "the rule %s only audits: %s", rules[0], held.reason)
+			c.Warnf(held.At, "the rule %s only audits: %s", rules[0], held.reason)
 		} else if len(rules) > 1 {
-			c.warnf(held.at, "the rules %s only audit: %s", enumerate(rules, "and"), held.reason)
+			c.Warnf(held.At, "the rules %s only audit: %s", wording.Enumerate(rules, "and"), held.reason)
 		}
 		delete(names, held.reason)
 	}
 }
 
-func (c *compiler) applies(ru *rule) bool {
+func (c *compiler) applies(ru *RuleSpec) bool {
 	facts := c.zones.facts
-	if ru.onNodes == nil || c.policy.Kubernetes && !facts.LabelsKnown {
+	if ru.OnNodes == nil || c.policy.Kubernetes && !facts.LabelsKnown {
 		return true
 	}
-	return ru.onNodes.Matches(labels.Merge(facts.Labels, c.policy.Labels))
+	return ru.OnNodes.Matches(labels.Merge(facts.Labels, c.policy.Labels))
 }
 
-func (c *compiler) addRule(ru *rule, ports portSet) {
-	out := Rule{Name: ru.name, Mode: ru.mode, Ports: ports, Public: ru.public, Allow: ru.allow, Profile: ru.profile}
+func (c *compiler) addRule(ru *RuleSpec, ports PortSet) {
+	out := Rule{Name: ru.Name, Mode: ru.Mode, Ports: ports, Public: ru.Public, Allow: ru.Allow, Profile: ru.Profile}
 	if c.policy.Mode == Audit {
 		out.Mode = Audit
 	}
@@ -109,8 +111,8 @@ func (c *compiler) ipSetIndex(source IPSet) int {
 }
 
 // whyOnlyAudit says why enforcing the rule could cut off a member, or returns "". It notes what the node waits for.
-func (c *compiler) whyOnlyAudit(ru *rule, missing []string) string {
-	if ru.needsListedMembers {
+func (c *compiler) whyOnlyAudit(ru *RuleSpec, missing []string) string {
+	if ru.NeedsListedMembers {
 		if c.zones.fileListsNodes() {
 			return "" // the API may depend on this very port, so the rule does not wait for it
 		}
@@ -125,7 +127,7 @@ func (c *compiler) whyOnlyAudit(ru *rule, missing []string) string {
 	if len(missing) == 0 {
 		return ""
 	}
-	return "the members of " + enumerate(missing, "and") + " are not known yet"
+	return "the members of " + wording.Enumerate(missing, "and") + " are not known yet"
 }
 
 func (c *compiler) waitingFor(name string) string {
@@ -137,14 +139,14 @@ func (c *compiler) waitingFor(name string) string {
 
 // addZones reports the zones that the file defines, that a rule names, or that Kubernetes fills.
 func (c *compiler) addZones() {
-	names := slices.Collect(maps.Keys(c.policy.zones))
-	for _, ru := range c.policy.rules {
-		for _, w := range ru.zones {
-			names = append(names, w.text)
+	names := slices.Collect(maps.Keys(c.policy.Zones))
+	for _, ru := range c.policy.Rules {
+		for _, ref := range ru.Zones {
+			names = append(names, ref.Name)
 		}
 	}
 	if c.policy.Kubernetes {
-		names = append(names, wellKnownZones...)
+		names = append(names, WellKnownZones...)
 	}
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {

@@ -1,25 +1,13 @@
-package policy
+package policy_test
 
 import (
-	"net/netip"
 	"slices"
 	"strings"
 	"testing"
-)
 
-func knownCluster() Facts {
-	return Facts{
-		Zones: map[string][]netip.Prefix{
-			ZoneNodes:        prefixes("10.0.0.5/32", "10.0.0.6/32"),
-			ZoneControlPlane: prefixes("172.16.0.1/32"),
-			ZonePods:         prefixes("10.244.0.0/16"),
-			ZoneServices:     prefixes("10.96.0.0/12"),
-		},
-		FromNodes:   map[string][]netip.Prefix{"role=storage": prefixes("10.0.0.6/32")},
-		Labels:      map[string]string{"tier": "worker"},
-		LabelsKnown: true,
-	}
-}
+	"portguard/internal/policy"
+	"portguard/internal/policy/policytest"
+)
 
 // onePortPerZone gives each well-known zone a port, so that verdicts show its members.
 const onePortPerZone = `
@@ -32,34 +20,34 @@ rules:
 `
 
 func TestFirstRuleDecides(t *testing.T) {
-	rs := compile(t, `
+	rs := policytest.CompileKeys(t, `
 zones: {office: [10.0.0.0/24]}
 rules:
 - {name: public, ports: [22], allow: [any]}
 - {name: local, ports: [23], allow: []}
 - {name: watch, ports: [24], allow: [office], mode: audit}
 - {name: rest, ports: [20-30, 53/udp, 9/sctp, ip-proto-4], allow: [office, 198.51.100.1, "fd00::1"]}
-`, Facts{})
-	wantVerdicts(t, rs,
+`, policy.Facts{})
+	policytest.WantVerdicts(t, rs,
 		"pass 203.0.113.9 22", "drop 10.0.0.1 23", "pass 10.0.0.1 23 lo", "audit 198.51.100.1 24", "pass 10.0.0.1 24",
 		"drop 203.0.113.9 20", "drop 203.0.113.9 30", "pass 203.0.113.9 31", "pass 203.0.113.9 20/udp",
 		"drop 203.0.113.9 53/udp", "drop 203.0.113.9 9/sctp", "drop 203.0.113.9 ip-proto-4", "pass 10.0.0.1 ip-proto-4",
 		"pass 198.51.100.1 25", "pass fd00::1 25", "drop fd00::2 25", "drop ::ffff:10.0.0.1 25")
-	if got := portSet(rs.Rules[3].Ports).String(); got != "ip-proto-4, 20-21/tcp, 25-30/tcp, 53/udp and 9/sctp" {
+	if got := policy.PortSet(rs.Rules[3].Ports).String(); got != "ip-proto-4, 20-21/tcp, 25-30/tcp, 53/udp and 9/sctp" {
 		t.Errorf("the last rule keeps %s", got)
 	}
 }
 
 func TestPolicyModes(t *testing.T) {
-	wantVerdicts(t, compile(t, "mode: audit\nrules: {name: a, ports: 1, allow: [], mode: enforce}", Facts{}), "audit 10.0.0.1 1")
-	for _, text := range []string{"", "profiles: kubernetes", aRule + "fastPath: none\nfallback: none"} {
-		p := mustParse(t, v1+"mode: disabled\n"+text, nil)
-		if rs := mustCompile(t, p, Facts{}); rs.Mode != Disabled || len(rs.Rules) > 0 {
+	policytest.WantVerdicts(t, policytest.CompileKeys(t, "mode: audit\nrules: {name: a, ports: 1, allow: [], mode: enforce}", policy.Facts{}), "audit 10.0.0.1 1")
+	for _, text := range []string{"", "profiles: kubernetes", "rules: {name: a, ports: 1, allow: []}\nfastPath: none\nfallback: none"} {
+		p := policytest.MustParse(t, v1+"mode: disabled\n"+text, nil)
+		if rs := policytest.MustCompile(t, p, policy.Facts{}); rs.Mode != policy.Disabled || len(rs.Rules) > 0 {
 			t.Errorf("got %+v", rs)
 		}
 		overridden := *p
-		overridden.Mode = Enforce
-		if _, err := Compile(&overridden, Facts{}); err == nil {
+		overridden.Mode = policy.Enforce
+		if _, err := policy.Compile(&overridden, policy.Facts{}); err == nil {
 			t.Errorf("%q can be enforced by a flag", text)
 		}
 	}
@@ -78,80 +66,80 @@ func TestWellKnownZonesFromTheFile(t *testing.T) {
 	} {
 		t.Run(zones, func(t *testing.T) {
 			// Facts that were saved while Kubernetes was on must not count.
-			rs := compile(t, "zones: {"+zones+"}"+onePortPerZone, knownCluster())
-			wantVerdicts(t, rs, append(want, "drop 10.244.0.9 1")...)
+			rs := policytest.CompileKeys(t, "zones: {"+zones+"}"+onePortPerZone, policytest.KnownCluster())
+			policytest.WantVerdicts(t, rs, append(want, "drop 10.244.0.9 1")...)
 		})
 	}
 }
 
 func TestKubernetesAddsToTheFile(t *testing.T) {
-	rs := compile(t, `
+	rs := policytest.CompileKeys(t, `
 kubernetes: true
 zones:
   cluster: 192.0.2.1
   nodes: {cidrs: 192.0.2.2, except: 10.0.0.6}
   control-plane: 192.0.2.3
-  storage: {fromNodes: role=storage, via: eth1}`+onePortPerZone+"- {name: storage, ports: 6, allow: storage}", knownCluster())
-	wantVerdicts(t, rs,
+  storage: {fromNodes: role=storage, via: eth1}`+onePortPerZone+"- {name: storage, ports: 6, allow: storage}", policytest.KnownCluster())
+	policytest.WantVerdicts(t, rs,
 		"pass 192.0.2.1 1", "pass 10.0.0.5 1", "pass 172.16.0.1 1", "pass 10.244.1.7 1", "pass 10.96.0.1 1", "drop 10.0.0.6 1",
 		"pass 192.0.2.2 2", "pass 10.0.0.5 2", "pass 172.16.0.1 2", "pass 192.0.2.3 2", "drop 10.244.1.7 2", "drop 192.0.2.1 2",
 		"pass 172.16.0.1 3", "drop 10.0.0.5 3", "drop 192.0.2.1 4",
 		"pass 10.0.0.6 6 eth1", "drop 10.0.0.6 6", "drop 10.0.0.5 6 eth1")
-	i := slices.IndexFunc(rs.Zones, func(z ResolvedZone) bool { return z.Name == ZoneNodes })
-	if got := prefixText(rs.Zones[i].Members); got != "10.0.0.5/32 172.16.0.1/32 192.0.2.2/31" || len(rs.Waiting) > 0 {
+	i := slices.IndexFunc(rs.Zones, func(z policy.ResolvedZone) bool { return z.Name == policy.ZoneNodes })
+	if got := policytest.PrefixText(rs.Zones[i].Members); got != "10.0.0.5/32 172.16.0.1/32 192.0.2.2/31" || len(rs.Waiting) > 0 {
 		t.Errorf("nodes is %s; waiting for %v", got, rs.Waiting)
 	}
 }
 
 func TestEachPartKeepsItsViaUnderTheOuterZones(t *testing.T) {
-	rs := compile(t, `
+	rs := policytest.CompileKeys(t, `
 zones:
   cluster: {cidrs: 10.0.9.0/24, except: [10.0.0.7, 10.244.7.0/24], via: ["eth*", wg0]}
   nodes: {cidrs: 10.0.0.0/24, via: [eth1, "wg*", bond0]}
   pods: 10.244.0.0/16
-  services: {cidrs: 10.96.0.0/12, via: lo2}`+onePortPerZone, Facts{})
-	wantVerdicts(t, rs,
+  services: {cidrs: 10.96.0.0/12, via: lo2}`+onePortPerZone, policy.Facts{})
+	policytest.WantVerdicts(t, rs,
 		"pass 10.0.0.1 1 eth1", "pass 10.0.0.1 1 wg0", "drop 10.0.0.1 1 eth0", "drop 10.0.0.1 1 wg1", "drop 10.0.0.1 1 bond0",
 		"pass 10.244.0.1 1 eth0", "drop 10.244.0.1 1 cni0", "drop 10.244.7.1 1", "drop 10.0.0.7 1 eth1", "drop 10.96.0.1 1 lo2", "drop 10.96.0.1 1",
 		"pass 10.0.0.7 2 bond0", "pass 10.244.7.1 4 cni0")
-	wantProblems(t, rs.Warnings, `7:3: the zone "services" never counts as part of "cluster"`)
+	policytest.WantProblems(t, rs.Warnings, `7:3: the zone "services" never counts as part of "cluster"`)
 }
 
 func TestRulesAuditUntilTheirZonesAreKnown(t *testing.T) {
-	without := func(zones ...string) Facts {
-		facts := knownCluster()
+	without := func(zones ...string) policy.Facts {
+		facts := policytest.KnownCluster()
 		for _, zone := range zones {
 			delete(facts.Zones, zone)
 		}
 		return facts
 	}
-	emptied := func(zone string) Facts {
-		facts := knownCluster()
-		facts.Zones[zone] = prefixes()
+	emptied := func(zone string) policy.Facts {
+		facts := policytest.KnownCluster()
+		facts.Zones[zone] = policytest.Prefixes()
 		return facts
 	}
 	for name, c := range map[string]struct {
 		zones            string
-		facts            Facts
+		facts            policy.Facts
 		auditing, advice string
 	}{
-		"no list":                   {"", Facts{}, "cluster nodes control-plane pods services", "reach the API"},
-		"no list, some in the file": {"cluster: 10.0.0.0/8", Facts{}, "cluster nodes control-plane pods services", "reach the API"},
-		"no control plane list":     {"", without(ZoneControlPlane), "cluster nodes control-plane", `"control-plane"`},
-		"no list of pods":           {"pods: 10.244.0.0/16", without(ZonePods), "cluster pods", "reach the API"},
-		"no pod range":              {"", emptied(ZonePods), "cluster pods", "zones.pods"},
-		"pods in the file":          {"pods: 10.244.0.0/16", emptied(ZonePods), "", ""},
-		"no pods, says the file":    {"pods: []", emptied(ZonePods), "", ""},
-		"pods from cluster":         {"cluster: 10.0.0.0/8", emptied(ZonePods), "", ""},
-		"no ServiceCIDR":            {"", emptied(ZoneServices), "", ""},
-		"no Node yet":               {"", emptied(ZoneNodes), "", ""},
-		"a new selector":            {"services: {fromNodes: a=b}", knownCluster(), "cluster services", `"services"`},
+		"no list":                   {"", policy.Facts{}, "cluster nodes control-plane pods services", "reach the API"},
+		"no list, some in the file": {"cluster: 10.0.0.0/8", policy.Facts{}, "cluster nodes control-plane pods services", "reach the API"},
+		"no control plane list":     {"", without(policy.ZoneControlPlane), "cluster nodes control-plane", `"control-plane"`},
+		"no list of pods":           {"pods: 10.244.0.0/16", without(policy.ZonePods), "cluster pods", "reach the API"},
+		"no pod range":              {"", emptied(policy.ZonePods), "cluster pods", "zones.pods"},
+		"pods in the file":          {"pods: 10.244.0.0/16", emptied(policy.ZonePods), "", ""},
+		"no pods, says the file":    {"pods: []", emptied(policy.ZonePods), "", ""},
+		"pods from cluster":         {"cluster: 10.0.0.0/8", emptied(policy.ZonePods), "", ""},
+		"no ServiceCIDR":            {"", emptied(policy.ZoneServices), "", ""},
+		"no Node yet":               {"", emptied(policy.ZoneNodes), "", ""},
+		"a new selector":            {"services: {fromNodes: a=b}", policytest.KnownCluster(), "cluster services", `"services"`},
 	} {
 		t.Run(name, func(t *testing.T) {
-			rs := compile(t, "kubernetes: true\nzones: {"+c.zones+"}"+onePortPerZone, c.facts)
+			rs := policytest.CompileKeys(t, "kubernetes: true\nzones: {"+c.zones+"}"+onePortPerZone, c.facts)
 			var auditing []string
 			for _, rule := range rs.Rules {
-				if rule.Mode == Audit && rule.AuditReason != "" {
+				if rule.Mode == policy.Audit && rule.AuditReason != "" {
 					auditing = append(auditing, rule.Name)
 				}
 			}
@@ -161,26 +149,26 @@ func TestRulesAuditUntilTheirZonesAreKnown(t *testing.T) {
 			}
 		})
 	}
-	wantProblems(t, compile(t, "kubernetes: true"+onePortPerZone, emptied(ZonePods)).Warnings,
+	policytest.WantProblems(t, policytest.CompileKeys(t, "kubernetes: true"+onePortPerZone, emptied(policy.ZonePods)).Warnings,
 		`4:3: the rules "cluster" and "pods" only audit: the members of pods are not known yet`)
-	wantVerdicts(t, compile(t, "kubernetes: true"+onePortPerZone, emptied(ZoneControlPlane)), "pass 10.0.0.5 3", "drop 10.244.0.1 3")
+	policytest.WantVerdicts(t, policytest.CompileKeys(t, "kubernetes: true"+onePortPerZone, emptied(policy.ZoneControlPlane)), "pass 10.0.0.5 3", "drop 10.244.0.1 3")
 }
 
 func TestEtcdNeedsListedMembers(t *testing.T) {
 	for _, zones := range []string{"", "cluster: 10.0.0.0/16", "nodes: []", "nodes: {fromNodes: role=storage}"} {
-		rs := compile(t, "kubernetes: true\nprofiles: kubernetes\nzones: {"+zones+"}", knownCluster())
-		wantVerdicts(t, rs, "audit 203.0.113.9 2380", "drop 203.0.113.9 10250")
-		wantProblems(t, rs.Warnings, `3:11: the rule "etcd/members" only audits...zones.control-plane`)
+		rs := policytest.CompileKeys(t, "kubernetes: true\nprofiles: kubernetes\nzones: {"+zones+"}", policytest.KnownCluster())
+		policytest.WantVerdicts(t, rs, "audit 203.0.113.9 2380", "drop 203.0.113.9 10250")
+		policytest.WantProblems(t, rs.Warnings, `3:11: the rule "etcd/members" only audits...zones.control-plane`)
 		if len(rs.Waiting) > 0 {
 			t.Errorf("the node waits for %v", rs.Waiting)
 		}
 	}
 	for _, zones := range []string{"nodes: 192.0.2.0/29", "control-plane: 192.0.2.0/29"} {
 		text := "kubernetes: true\nprofiles: kubernetes\nzones: {" + zones + "}"
-		wantVerdicts(t, compile(t, text, Facts{}), "pass 192.0.2.1 2380", "drop 203.0.113.9 2380", "audit 203.0.113.9 10250")
-		wantVerdicts(t, compile(t, text, knownCluster()), "pass 192.0.2.1 2380", "pass 10.0.0.5 2379", "drop 10.244.0.1 2379", "pass 10.244.0.1 2381")
+		policytest.WantVerdicts(t, policytest.CompileKeys(t, text, policy.Facts{}), "pass 192.0.2.1 2380", "drop 203.0.113.9 2380", "audit 203.0.113.9 10250")
+		policytest.WantVerdicts(t, policytest.CompileKeys(t, text, policytest.KnownCluster()), "pass 192.0.2.1 2380", "pass 10.0.0.5 2379", "drop 10.244.0.1 2379", "pass 10.244.0.1 2381")
 	}
-	wantVerdicts(t, compile(t, "profiles: kubernetes\nzones: {cluster: 10.0.0.0/16, control-plane: 192.0.2.1}", Facts{}),
+	policytest.WantVerdicts(t, policytest.CompileKeys(t, "profiles: kubernetes\nzones: {cluster: 10.0.0.0/16, control-plane: 192.0.2.1}", policy.Facts{}),
 		"pass 192.0.2.1 2380", "drop 192.0.2.2 2380")
 }
 
@@ -192,26 +180,28 @@ rules:
 `
 	for name, c := range map[string]struct {
 		text  string
-		facts Facts
+		facts policy.Facts
 		want  string
 	}{
-		"the file's label matches":   {"labels: {tier: etcd}", Facts{}, "drop"},
-		"another label excludes":     {"labels: tier=etcd,spot", Facts{}, "pass"},
-		"no label":                   {"", Facts{}, "pass"},
-		"the API's label differs":    {"kubernetes: true", knownCluster(), "pass"},
-		"the file wins over the API": {"kubernetes: true\nlabels: {tier: etcd}", knownCluster(), "drop"},
-		"labels are not known yet":   {"kubernetes: true", Facts{}, "drop"},
+		"the file's label matches":   {"labels: {tier: etcd}", policy.Facts{}, "drop"},
+		"another label excludes":     {"labels: tier=etcd,spot", policy.Facts{}, "pass"},
+		"no label":                   {"", policy.Facts{}, "pass"},
+		"the API's label differs":    {"kubernetes: true", policytest.KnownCluster(), "pass"},
+		"the file wins over the API": {"kubernetes: true\nlabels: {tier: etcd}", policytest.KnownCluster(), "drop"},
+		"labels are not known yet":   {"kubernetes: true", policy.Facts{}, "drop"},
 	} {
-		t.Run(name, func(t *testing.T) { wantVerdicts(t, compile(t, c.text+rules, c.facts), c.want+" 10.0.0.1 1") })
+		t.Run(name, func(t *testing.T) {
+			policytest.WantVerdicts(t, policytest.CompileKeys(t, c.text+rules, c.facts), c.want+" 10.0.0.1 1")
+		})
 	}
 }
 
 func TestLoadBalancerZones(t *testing.T) {
 	const rules = "rules: {name: lb, ports: 10256, allow: [gcp-health-checks, azure-health-checks]}\n"
-	rs := compile(t, rules, Facts{})
-	wantVerdicts(t, rs, "pass 35.191.0.9 10256", "pass 2600:2d00:1:b029::9 10256", "pass 168.63.129.16 10256", "drop 203.0.113.9 10256")
-	wantProblems(t, rs.Warnings)
-	wantVerdicts(t, compile(t, rules+"zones: {gcp-health-checks: 192.0.2.1}", Facts{}), "drop 35.191.0.9 10256", "pass 192.0.2.1 10256")
+	rs := policytest.CompileKeys(t, rules, policy.Facts{})
+	policytest.WantVerdicts(t, rs, "pass 35.191.0.9 10256", "pass 2600:2d00:1:b029::9 10256", "pass 168.63.129.16 10256", "drop 203.0.113.9 10256")
+	policytest.WantProblems(t, rs.Warnings)
+	policytest.WantVerdicts(t, policytest.CompileKeys(t, rules+"zones: {gcp-health-checks: 192.0.2.1}", policy.Facts{}), "drop 35.191.0.9 10256", "pass 192.0.2.1 10256")
 }
 
 func TestWarnings(t *testing.T) {
@@ -230,10 +220,12 @@ func TestWarnings(t *testing.T) {
 		"ports: 80, allow: [], onNodes: teir=worker":   `does not apply here...no label "teir"`,
 	} {
 		t.Run(rule, func(t *testing.T) {
-			p := mustParse(t, v1+zones+"rules: {name: a, "+rule+"}", files{"z.txt": "::1"})
-			wantProblems(t, mustCompile(t, p, Facts{}).Warnings, want)
+			p := policytest.MustParse(t, v1+zones+"rules: {name: a, "+rule+"}", policytest.Files{"z.txt": "::1"})
+			policytest.WantProblems(t, policytest.MustCompile(t, p, policy.Facts{}).Warnings, want)
 		})
 	}
-	wantProblems(t, mustParse(t, v1+zones, files{"z.txt": "# nobody"}).Warnings, "lists no address")
-	wantProblems(t, compile(t, "rules: {name: a, ports: 80, allow: 0.0.0.0/0}", Facts{}).Warnings)
+	policytest.WantProblems(t, policytest.MustParse(t, v1+zones, policytest.Files{"z.txt": "# nobody"}).Warnings, "lists no address")
+	policytest.WantProblems(t, policytest.CompileKeys(t, "rules: {name: a, ports: 80, allow: 0.0.0.0/0}", policy.Facts{}).Warnings)
 }
+
+const v1 = "version: 1\n"

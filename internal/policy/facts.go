@@ -24,3 +24,13 @@ const (
 	ZonePods         = "pods"
 	ZoneServices     = "services"
 )
+
+// The built-in zones. A file may replace those of the load balancers.
+const (
+	ZoneAny               = "any"
+	ZoneGCPHealthChecks   = "gcp-health-checks"
+	ZoneAzureHealthChecks = "azure-health-checks"
+)
+
+// WellKnownZones are those that profiles use and Kubernetes fills. The first contains the others.
+var WellKnownZones = []string{ZoneCluster, ZoneNodes, ZoneControlPlane, ZonePods, ZoneServices}

@@ -1,29 +1,13 @@
-// Package policy turns a policy file into a Policy, a Policy and the cluster's facts into a Ruleset,
-// and a Ruleset and a packet into a verdict. It knows neither the kernel nor a Kubernetes client.
+// Package policy says what a policy means: a Policy and the cluster's facts give a Ruleset, and a Ruleset
+// and a packet give a verdict. It knows neither the file's syntax, the kernel nor a Kubernetes client.
 package policy
 
 import (
-	"encoding/json"
-	"errors"
-	"fmt"
 	"slices"
-	"strings"
 
 	"k8s.io/apimachinery/pkg/labels"
 
 	"portguard/internal/addrset"
-)
-
-// Version is the newest policy format that this build reads.
-const Version = 1
-
-// Limits on a policy, beside MaxRules.
-const (
-	MaxPrefixes      = 1_000_000
-	MaxZones         = 64
-	MaxPolicyBytes   = 8 << 20
-	MaxZoneFileBytes = 64 << 20
-	MaxNameBytes     = 63
 )
 
 // Policy is a checked policy file with its zone files read. To override a setting, change a copy.
@@ -42,110 +26,62 @@ type Policy struct {
 	Files    []string
 	Warnings []Problem
 
-	start Position
-	zones map[string]*zone
-	// rules holds the file's own rules, then those of its profiles.
-	rules   []*rule
+	// Start is the place of the whole policy, and FallbackAt that of its `fallback`.
+	Start, FallbackAt Position
+	Zones             map[string]*ZoneSpec
+	// Rules holds the file's own rules, then those of its profiles.
+	Rules []*RuleSpec
+
 	derived *derivedSets
 }
 
-// zone is a zone as the file defines it.
-type zone struct {
-	name string
-	at   Position
-	// listed is set if the file says who the members are, even if it says "nobody".
-	listed bool
-	// members holds the addresses from cidrs and files, with except taken out.
-	members   addrset.Set
-	except    addrset.Set
-	via       []string
-	fromNodes string
+// HealthCheck is a local URL whose status is served as /healthz/NAME. Its paths are resolved, and may be empty.
+type HealthCheck struct{ Name, URL, CA, Cert, Key string }
+
+// ZoneSpec is a zone as the file defines it.
+type ZoneSpec struct {
+	Name string
+	At   Position
+	// Listed is set if the file says who the members are, even if it says "nobody".
+	Listed bool
+	// Members holds the addresses from cidrs and files, with Except taken out.
+	Members   addrset.Set
+	Except    addrset.Set
+	Via       []string
+	FromNodes string
 }
 
-// rule is a rule as the file or a profile defines it.
-type rule struct {
-	name    string
-	at      Position
-	profile string
-	mode    Mode
-	ports   portSet
-	// allow is the allow list as written; public, zones and inline are what it means.
-	allow  []string
-	public bool
-	zones  []word
-	inline addrset.Set
-	// onNodes is nil for a rule that applies everywhere.
-	onNodes            labels.Selector
-	needsListedMembers bool
+// RuleSpec is a rule as the file or a profile defines it.
+type RuleSpec struct {
+	Name    string
+	At      Position
+	Profile string
+	Mode    Mode
+	Ports   PortSet
+	// Allow is the allow list as written; Public, Zones and Inline are what it means.
+	Allow  []string
+	Public bool
+	Zones  []ZoneRef
+	Inline addrset.Set
+	// OnNodes is nil for a rule that applies everywhere.
+	OnNodes            labels.Selector
+	NeedsListedMembers bool
 }
 
-// Read reads a policy file and its zone files. The error is Problems if they hold mistakes,
-// and matches fs.ErrNotExist if the policy file itself is missing.
-func Read(path string) (*Policy, error) {
-	text, err := readAtMost(path, MaxPolicyBytes)
-	if err != nil {
-		return nil, err
-	}
-	return Parse(path, text, nil)
-}
-
-// Parse reads the text of the policy file at path. It hands readFile the resolved path of each
-// zone file; nil stands for ReadFile. The error is Problems.
-func Parse(path string, text []byte, readFile func(path string) ([]byte, error)) (*Policy, error) {
-	return new(Cache).Parse(path, text, readFile)
+// ZoneRef is a zone's name, and the place where a rule asks for it.
+type ZoneRef struct {
+	Name string
+	At   Position
 }
 
 // NodeSelectors returns the zones' fromNodes selectors, sorted: the keys of Facts.FromNodes.
 func (p *Policy) NodeSelectors() []string {
 	var selectors []string
-	for _, z := range p.zones {
-		if z.fromNodes != "" {
-			selectors = append(selectors, z.fromNodes)
+	for _, z := range p.Zones {
+		if z.FromNodes != "" {
+			selectors = append(selectors, z.FromNodes)
 		}
 	}
 	slices.Sort(selectors)
 	return slices.Compact(selectors)
-}
-
-// ClusterText returns the smallest policy file: the kubernetes profile, with the entries as the cluster.
-func ClusterText(entries []string) ([]byte, error) {
-	var text strings.Builder
-	for entry := range listItems(strings.Join(entries, ",")) {
-		if _, err := parseEntry(entry); err != nil {
-			return nil, err
-		}
-		quoted, err := json.Marshal(entry)
-		if err != nil {
-			return nil, err
-		}
-		fmt.Fprintf(&text, "    - %s\n", quoted)
-	}
-	if text.Len() == 0 {
-		return nil, errors.New("the cluster has no address: give its node and pod ranges, such as 10.0.0.0/16")
-	}
-	return fmt.Appendf(nil, "version: %d\nzones:\n  cluster:\n%sprofiles: [kubernetes]\n", Version, &text), nil
-}
-
-// ParseMode reads a policy's mode.
-func ParseMode(text string) (Mode, error) { return parseChoice("mode", text, Enforce, Audit, Disabled) }
-
-// ParseFastPath reads the name of a fast path.
-func ParseFastPath(text string) (FastPath, error) {
-	return parseChoice("fast path", text, TC, XDP, NoFastPath)
-}
-
-// ParseFallback reads the name of a fallback.
-func ParseFallback(text string) (Fallback, error) {
-	return parseChoice("fallback", text, Nftables, NoFallback)
-}
-
-func parseChoice[T ~string](what, text string, choices ...T) (T, error) {
-	names := make([]string, len(choices))
-	for i, choice := range choices {
-		if strings.EqualFold(trim(text), string(choice)) {
-			return choice, nil
-		}
-		names[i] = string(choice)
-	}
-	return "", errors.New(unknown(what, text, names))
 }

@@ -2,116 +2,71 @@ package policy
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"math"
 	"slices"
-	"strconv"
-	"strings"
-	"unicode"
-	"unicode/utf8"
+
+	"portguard/internal/wording"
 )
 
-// ParsePorts reads one entry of a rule's ports: 10250, 53/udp, tcp/2379-2381, 2379:2381 or ip-proto-4.
-func ParsePorts(text string) (PortRange, error) {
-	ports, err := parsePorts(strings.ToLower(trim(text)))
-	if err != nil {
-		return PortRange{}, fmt.Errorf("bad port %s: %w", quote(text), err)
+// Protocol is an IP protocol number.
+type Protocol uint8
+
+// The protocols that have ports.
+const (
+	TCP  Protocol = 6
+	UDP  Protocol = 17
+	SCTP Protocol = 132
+)
+
+// HasPorts reports whether rules name single ports of the protocol, not the whole of it.
+func (p Protocol) HasPorts() bool { return p == TCP || p == UDP || p == SCTP }
+
+func (p Protocol) String() string {
+	switch p {
+	case TCP:
+		return "tcp"
+	case UDP:
+		return "udp"
+	case SCTP:
+		return "sctp"
 	}
-	return ports, nil
+	return fmt.Sprintf("ip-proto-%d", uint8(p))
 }
 
-// protocolNumbers turns the names that people try into a hint.
-var protocolNumbers = map[string]Protocol{"icmp": 1, "igmp": 2, "ipip": 4, "gre": 47, "esp": 50, "ah": 51, "ospf": 89, "vrrp": 112}
+// PortRange is a run of ports that includes both ends. For a protocol without ports, both are zero.
+type PortRange struct {
+	Protocol    Protocol
+	First, Last uint16
+}
 
-func parsePorts(text string) (PortRange, error) {
-	if number, ok := strings.CutPrefix(text, "ip-proto-"); ok {
-		return parseWholeProtocol(number)
-	}
-	if protocol, ok := protocolNumbers[text]; ok {
-		return PortRange{}, fmt.Errorf("a whole protocol goes by its number: did you mean %s?", protocol)
-	}
-	numbers, name, hasProtocol := strings.Cut(text, "/")
+// Contains reports whether the range names the port.
+func (r PortRange) Contains(protocol Protocol, port uint16) bool {
+	return r.Protocol == protocol && (!protocol.HasPorts() || r.First <= port && port <= r.Last)
+}
+
+// String spells the range as a policy file does.
+func (r PortRange) String() string {
 	switch {
-	case !hasProtocol && startsWithLetter(text):
-		return PortRange{}, errors.New("write a number or a range, such as 10250, 53/udp or 2379-2381/tcp")
-	case !hasProtocol:
-		name = TCP.String()
-	case startsWithLetter(numbers) && !startsWithLetter(trim(name)):
-		numbers, name = name, numbers
+	case !r.Protocol.HasPorts():
+		return r.Protocol.String()
+	case r.First == r.Last:
+		return fmt.Sprintf("%d/%s", r.First, r.Protocol)
 	}
-	protocols := map[string]Protocol{"tcp": TCP, "udp": UDP, "sctp": SCTP}
-	protocol, ok := protocols[trim(name)]
-	if !ok {
-		return PortRange{}, errors.New(unknown("protocol", trim(name), []string{"tcp", "udp", "sctp"}))
-	}
-	from, to, _ := cutRange(numbers, "-:\u2013")
-	first, firstErr := parseDecimal(trim(from), "a port", 1, math.MaxUint16)
-	last, lastErr := parseDecimal(trim(to), "a port", 1, math.MaxUint16)
-	if err := cmp.Or(firstErr, lastErr); err != nil {
-		return PortRange{}, err
-	}
-	if last < first {
-		return PortRange{}, fmt.Errorf("the range runs backwards: did you mean %d-%d?", last, first)
-	}
-	return PortRange{protocol, uint16(first), uint16(last)}, nil
-}
-
-func parseWholeProtocol(text string) (PortRange, error) {
-	number, err := parseDecimal(text, "a protocol", 0, math.MaxUint8)
-	if err != nil {
-		return PortRange{}, err
-	}
-	protocol := Protocol(number)
-	switch protocol {
-	case TCP, UDP, SCTP:
-		return PortRange{}, fmt.Errorf("that is %s, which has ports: write 1-65535/%[1]s for all of them", protocol)
-	case 58:
-		return PortRange{}, errors.New("that is ICMPv6, without which IPv6 stops working: remove it")
-	case 0, 43, 44, 60:
-		return PortRange{}, errors.New("that is an IPv6 extension header, not a protocol: name the protocol behind it")
-	}
-	return PortRange{Protocol: protocol}, nil
-}
-
-func startsWithLetter(text string) bool {
-	first, _ := utf8.DecodeRuneInString(text)
-	return unicode.IsLetter(first)
-}
-
-// cutRange splits text at the first of the separators. A single value is both ends.
-func cutRange(text, separators string) (from, to string, isRange bool) {
-	i := strings.IndexAny(text, separators)
-	if i < 0 {
-		return text, text, false
-	}
-	_, width := utf8.DecodeRuneInString(text[i:])
-	return text[:i], text[i+width:], true
-}
-
-// parseDecimal takes plain digits only, since programs disagree on what 010 and 0x10 mean.
-func parseDecimal(text, what string, lowest, highest int) (int, error) {
-	number, err := strconv.Atoi(text)
-	switch {
-	case err != nil || text[0] == '+' || text[0] == '-' || number < lowest || number > highest:
-		return 0, fmt.Errorf("%s is a decimal number from %d to %d", what, lowest, highest)
-	case len(text) > 1 && text[0] == '0':
-		return 0, fmt.Errorf("some programs read leading zeros as octal: did you mean %d?", number)
-	}
-	return number, nil
+	return fmt.Sprintf("%d-%d/%s", r.First, r.Last, r.Protocol)
 }
 
 func (r PortRange) compare(other PortRange) int {
 	return cmp.Or(cmp.Compare(r.Protocol, other.Protocol), cmp.Compare(r.First, other.First))
 }
 
-// portSet holds sorted ranges, of which no two overlap or touch.
-type portSet []PortRange
+// PortSet holds sorted ranges, of which no two overlap or touch.
+type PortSet []PortRange
 
-func newPortSet(ranges ...[]PortRange) portSet {
+// NewPortSet merges ranges that come in any order.
+func NewPortSet(ranges ...[]PortRange) PortSet {
 	all := slices.Concat(ranges...)
 	slices.SortFunc(all, PortRange.compare)
-	var set portSet
+	var set PortSet
 	for _, next := range all {
 		if last := len(set) - 1; last >= 0 && set[last].Protocol == next.Protocol && int(next.First) <= int(set[last].Last)+1 {
 			set[last].Last = max(set[last].Last, next.Last)
@@ -122,8 +77,9 @@ func newPortSet(ranges ...[]PortRange) portSet {
 	return set
 }
 
-func (s portSet) without(holes portSet) portSet {
-	var rest portSet
+// Without returns the ports that are not in holes.
+func (s PortSet) Without(holes PortSet) PortSet {
+	var rest PortSet
 nextRange:
 	for _, r := range s {
 		for ; len(holes) > 0; holes = holes[1:] {
@@ -147,12 +103,13 @@ nextRange:
 	return rest
 }
 
-func (s portSet) intersect(other portSet) portSet { return s.without(s.without(other)) }
+// Intersect returns the ports that are in both sets.
+func (s PortSet) Intersect(other PortSet) PortSet { return s.Without(s.Without(other)) }
 
-func (s portSet) String() string {
+func (s PortSet) String() string {
 	texts := make([]string, len(s))
 	for i, r := range s {
 		texts[i] = r.String()
 	}
-	return enumerate(texts, "and")
+	return wording.Enumerate(texts, "and")
 }

@@ -1,4 +1,4 @@
-package policy
+package policy_test
 
 import (
 	"flag"
@@ -9,6 +9,10 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+
+	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+	"portguard/internal/policy/policytest"
 
 	"github.com/google/go-cmp/cmp"
 )
@@ -21,9 +25,9 @@ const listedZones = "zones: {nodes: 10.0.0.0/24, pods: 10.244.0.0/16}\n"
 func TestProfilesGuardWhatTheyDid(t *testing.T) {
 	const golden = "testdata/profiles.golden"
 	var got strings.Builder
-	for _, profile := range Profiles() {
+	for _, profile := range config.Profiles() {
 		fmt.Fprintf(&got, "%s: %s\n", profile.Name, profile.Summary)
-		for _, rule := range compile(t, "kubernetes: true\nprofiles: "+profile.Name, knownCluster()).Rules {
+		for _, rule := range policytest.CompileKeys(t, "kubernetes: true\nprofiles: "+profile.Name, policytest.KnownCluster()).Rules {
 			fmt.Fprintf(&got, "  %s %v from %v", rule.Name, rule.Ports, rule.Allow)
 			if rule.AuditReason != "" {
 				got.WriteString(" once members are listed")
@@ -42,18 +46,18 @@ func TestProfilesGuardWhatTheyDid(t *testing.T) {
 }
 
 func TestProfilesLeaveVitalPortsOpen(t *testing.T) {
-	vital := newPortSet([]PortRange{{TCP, 30000, 32767}, {UDP, 30000, 32767}, {SCTP, 30000, 32767}})
+	vital := policy.NewPortSet([]policy.PortRange{{Protocol: policy.TCP, First: 30000, Last: 32767}, {Protocol: policy.UDP, First: 30000, Last: 32767}, {Protocol: policy.SCTP, First: 30000, Last: 32767}})
 	for _, port := range []uint16{
 		22, 50000, // SSH and Talos' apid
 		443, 6443, 6444, 7445, 8443, // the API server and its proxies
 		1936, 3990, 6080, 9789, 10256, // what load balancers check
 		3987, 3988, 3993, 3998, 3999, 4000, 5050, 6180, 6183, 6385, 9345, 50001, // joining
 	} {
-		vital = newPortSet(vital, []PortRange{{TCP, port, port}})
+		vital = policy.NewPortSet(vital, []policy.PortRange{{Protocol: policy.TCP, First: port, Last: port}})
 	}
-	for _, profile := range Profiles() {
+	for _, profile := range config.Profiles() {
 		for _, rule := range profile.Rules {
-			if guarded := vital.intersect(rule.Ports); len(guarded) > 0 {
+			if guarded := vital.Intersect(rule.Ports); len(guarded) > 0 {
 				t.Errorf("%s guards %s", rule.Name, guarded)
 			}
 		}
@@ -61,8 +65,8 @@ func TestProfilesLeaveVitalPortsOpen(t *testing.T) {
 }
 
 func TestEachProfileIsAPolicyFile(t *testing.T) {
-	for _, profile := range Profiles() {
-		copied := mustCompile(t, mustParse(t, string(profile.Text)+listedZones, nil), Facts{})
+	for _, profile := range config.Profiles() {
+		copied := policytest.MustCompile(t, policytest.MustParse(t, string(profile.Text)+listedZones, nil), policy.Facts{})
 		if len(copied.Rules) != len(profile.Rules) {
 			t.Errorf("%s has %d rules, and a copy of its text %d", profile.Name, len(profile.Rules), len(copied.Rules))
 		}
@@ -74,36 +78,36 @@ func TestProfilesCombineWithoutCuttingACluster(t *testing.T) {
 	node, pod, joining := netip.MustParseAddr("10.0.0.5"), netip.MustParseAddr("10.244.0.9"), netip.MustParseAddr("10.0.0.99")
 	for _, zones := range []string{listedZones, "kubernetes: true\n"} {
 		for _, a := range profileNames() {
-			alone := compile(t, zones+"profiles: "+a, knownCluster())
+			alone := policytest.CompileKeys(t, zones+"profiles: "+a, policytest.KnownCluster())
 			for _, b := range profileNames() {
-				both := compile(t, zones+"profiles: "+a+","+b, knownCluster())
-				if both.Digest() != compile(t, zones+"profiles: "+b+","+a, knownCluster()).Digest() {
+				both := policytest.CompileKeys(t, zones+"profiles: "+a+","+b, policytest.KnownCluster())
+				if both.Digest() != policytest.CompileKeys(t, zones+"profiles: "+b+","+a, policytest.KnownCluster()).Digest() {
 					t.Errorf("the order of %s and %s matters", a, b)
 				}
 				for _, packet := range packetsTo(alone, node, pod, joining) {
 					verdict := both.Judge(packet)
 					// On kOps, 2381 is an etcd peer port and has no metrics for pods.
 					kopsPeer := packet.Source == pod && verdict.Rule.Name == "kops/etcd"
-					if verdict.Action == Drop && alone.Judge(packet).Action != Drop && !kopsPeer {
+					if verdict.Action == policy.Drop && alone.Judge(packet).Action != policy.Drop && !kopsPeer {
 						t.Errorf("beside %s, %s drops %+v", a, verdict.Rule.Name, packet)
 					}
 				}
 			}
 		}
 	}
-	all := compile(t, listedZones+"profiles: "+strings.Join(profileNames(), ","), Facts{})
-	wantProblems(t, all.Warnings)
-	wantVerdicts(t, all, "drop 203.0.113.9 10255", "drop 10.244.0.9 2379", "drop 10.244.0.9 22623", "pass 203.0.113.9 51820/udp")
+	all := policytest.CompileKeys(t, listedZones+"profiles: "+strings.Join(profileNames(), ","), policy.Facts{})
+	policytest.WantProblems(t, all.Warnings)
+	policytest.WantVerdicts(t, all, "drop 203.0.113.9 10255", "drop 10.244.0.9 2379", "drop 10.244.0.9 22623", "pass 203.0.113.9 51820/udp")
 }
 
 // packetsTo returns a packet from each source to each port that the rules name.
-func packetsTo(rs *Ruleset, sources ...netip.Addr) []Packet {
-	var packets []Packet
+func packetsTo(rs *policy.Ruleset, sources ...netip.Addr) []policy.Packet {
+	var packets []policy.Packet
 	for _, rule := range rs.Rules {
 		for _, ports := range rule.Ports {
 			for port := int(ports.First); port <= int(ports.Last); port++ {
 				for _, source := range sources {
-					packets = append(packets, Packet{Source: source, Protocol: ports.Protocol, Port: uint16(port)})
+					packets = append(packets, policy.Packet{Source: source, Protocol: ports.Protocol, Port: uint16(port)})
 				}
 			}
 		}
@@ -122,9 +126,10 @@ func readText(t *testing.T, path string) string {
 
 func TestManualListsEveryProfileRule(t *testing.T) {
 	manual := readText(t, "../../docs/profiles.md")
-	for _, file := range builtinProfiles() {
-		for _, ru := range file.rules {
-			if row := fmt.Sprintf("| `%s` | %s |", ru.name, strings.ReplaceAll(ru.ports.String(), " and ", ", ")); !strings.Contains(manual, row) {
+	for _, profile := range config.Profiles() {
+		for _, ru := range profile.Rules {
+			ports := strings.ReplaceAll(policy.PortSet(ru.Ports).String(), " and ", ", ")
+			if row := fmt.Sprintf("| `%s` | %s |", ru.Name, ports); ru.Profile == profile.Name && !strings.Contains(manual, row) {
 				t.Errorf("docs/profiles.md lacks %s", row)
 			}
 		}
@@ -146,9 +151,9 @@ func TestExamplesInTheManualCompile(t *testing.T) {
 				continue
 			}
 			examples++
-			p, err := Parse(page, []byte(text), func(string) ([]byte, error) { return []byte("192.0.2.0/24"), nil })
+			p, err := config.Parse(page, []byte(text), func(string) ([]byte, error) { return []byte("192.0.2.0/24"), nil })
 			if err == nil {
-				_, err = Compile(p, knownCluster())
+				_, err = policy.Compile(p, policytest.KnownCluster())
 			}
 			if err != nil {
 				t.Errorf("%v\nin the example%s", err, text)
@@ -158,4 +163,11 @@ func TestExamplesInTheManualCompile(t *testing.T) {
 	if examples == 0 {
 		t.Error("found no example")
 	}
+}
+
+func profileNames() (names []string) {
+	for _, profile := range config.Profiles() {
+		names = append(names, profile.Name)
+	}
+	return names
 }

@@ -56,26 +56,26 @@ func newResolver(p *Policy, facts Facts) *resolver {
 }
 
 // zone returns the file's definition, or else an empty or built-in one.
-func (r *resolver) zone(name string) *zone {
-	if z := r.policy.zones[name]; z != nil {
+func (r *resolver) zone(name string) *ZoneSpec {
+	if z := r.policy.Zones[name]; z != nil {
 		return z
 	}
-	return &zone{name: name, members: loadBalancerZones[name]}
+	return &ZoneSpec{Name: name, Members: loadBalancerZones[name]}
 }
 
 // given reports whether the file or the API gives the zone, so that it takes no default.
 func (r *resolver) given(name string) bool {
-	return r.zone(name).listed || len(r.facts.Zones[name]) > 0
+	return r.zone(name).Listed || len(r.facts.Zones[name]) > 0
 }
 
 // allowed returns everyone whom a rule lets in.
-func (r *resolver) allowed(ru *rule) resolution {
+func (r *resolver) allowed(ru *RuleSpec) resolution {
 	var all resolution
-	for _, w := range ru.zones {
-		all = all.plus(r.resolve(w.text))
+	for _, ref := range ru.Zones {
+		all = all.plus(r.resolve(ref.Name))
 	}
-	if !ru.inline.IsEmpty() {
-		all.parts = append(all.parts, part{IPSet: IPSet{Name: "rule:" + ru.name, Members: ru.inline}})
+	if !ru.Inline.IsEmpty() {
+		all.parts = append(all.parts, part{IPSet: IPSet{Name: "rule:" + ru.Name, Members: ru.Inline}})
 	}
 	return all
 }
@@ -91,17 +91,17 @@ func (r *resolver) resolve(name string) resolution {
 func (r *resolver) own(name string) resolution {
 	z := r.zone(name)
 	var own resolution
-	if !z.members.IsEmpty() {
-		own.parts = []part{{IPSet: IPSet{Name: name, Zone: name, Members: z.members, Via: z.via}}}
+	if !z.Members.IsEmpty() {
+		own.parts = []part{{IPSet: IPSet{Name: name, Zone: name, Members: z.Members, Via: z.Via}}}
 	}
-	apiFills := r.policy.Kubernetes && name != ZoneCluster && slices.Contains(wellKnownZones, name)
-	if !apiFills && z.fromNodes == "" {
+	apiFills := r.policy.Kubernetes && name != ZoneCluster && slices.Contains(WellKnownZones, name)
+	if !apiFills && z.FromNodes == "" {
 		return own
 	}
 	var prefixes []netip.Prefix
 	known := true
-	if z.fromNodes != "" {
-		prefixes, known = r.facts.FromNodes[z.fromNodes]
+	if z.FromNodes != "" {
+		prefixes, known = r.facts.FromNodes[z.FromNodes]
 	}
 	if apiFills {
 		prefixes, known = slices.Concat(prefixes, r.facts.Zones[name]), known && r.hasListed(name)
@@ -109,8 +109,8 @@ func (r *resolver) own(name string) resolution {
 	if !known {
 		own.missing = []string{name}
 	}
-	members := setOfFacts(prefixes).Without(z.except)
-	own.parts = append(own.parts, part{IPSet{Name: name + "/kubernetes", Zone: name, Members: members, Via: z.via}, true})
+	members := setOfFacts(prefixes).Without(z.Except)
+	own.parts = append(own.parts, part{IPSet{Name: name + "/kubernetes", Zone: name, Members: members, Via: z.Via}, true})
 	return own
 }
 
@@ -125,7 +125,7 @@ func (r *resolver) included(name string) resolution {
 	var all resolution
 	switch name {
 	case ZoneCluster:
-		for _, inner := range wellKnownZones[1:] {
+		for _, inner := range WellKnownZones[1:] {
 			all = all.plus(r.own(inner)) // a default would only repeat what the cluster holds
 			if (inner == ZoneNodes || inner == ZonePods) && r.lacksDefault(inner) {
 				all = all.plus(missing(inner))
@@ -149,7 +149,7 @@ func (r *resolver) included(name string) resolution {
 // lacksDefault reports whether nodes or pods needs the file's cluster entries, and there are none.
 func (r *resolver) lacksDefault(name string) bool {
 	knownEmpty := name == ZoneNodes && r.hasListed(name)
-	return !r.given(name) && !r.zone(ZoneCluster).listed && !knownEmpty
+	return !r.given(name) && !r.zone(ZoneCluster).Listed && !knownEmpty
 }
 
 func (r *resolver) defaultToCluster(name string) resolution {
@@ -163,19 +163,19 @@ func (r *resolver) defaultToCluster(name string) resolution {
 }
 
 // narrow applies a zone's via and except to the parts that it takes from other zones.
-func (r *resolver) narrow(inner resolution, outer *zone) resolution {
-	if len(outer.via) == 0 && outer.except.IsEmpty() {
+func (r *resolver) narrow(inner resolution, outer *ZoneSpec) resolution {
+	if len(outer.Via) == 0 && outer.Except.IsEmpty() {
 		return inner
 	}
 	narrowed := resolution{missing: inner.missing}
 	for _, p := range inner.parts {
 		var anywhere bool
-		if p.Via, anywhere = commonVia(p.Via, outer.via); !anywhere {
+		if p.Via, anywhere = commonVia(p.Via, outer.Via); !anywhere {
 			continue
 		}
-		p.Name = outer.name + "/" + p.Name
-		p.Members = r.policy.derived.get("source "+p.Name, []addrset.Set{p.Members, outer.except}, func() addrset.Set {
-			return p.Members.Without(outer.except)
+		p.Name = outer.Name + "/" + p.Name
+		p.Members = r.policy.derived.get("source "+p.Name, []addrset.Set{p.Members, outer.Except}, func() addrset.Set {
+			return p.Members.Without(outer.Except)
 		})
 		narrowed.parts = append(narrowed.parts, p)
 	}
@@ -204,8 +204,8 @@ func patternsWithin(patterns, wider []string) []string {
 
 // fileListsNodes reports whether the file itself names machines of the cluster.
 func (r *resolver) fileListsNodes() bool {
-	listed := func(name string) bool { return !r.zone(name).members.IsEmpty() }
-	clusterStandsIn := !r.policy.Kubernetes && !r.zone(ZoneNodes).listed
+	listed := func(name string) bool { return !r.zone(name).Members.IsEmpty() }
+	clusterStandsIn := !r.policy.Kubernetes && !r.zone(ZoneNodes).Listed
 	return listed(ZoneNodes) || listed(ZoneControlPlane) || clusterStandsIn && listed(ZoneCluster)
 }
 

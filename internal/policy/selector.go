@@ -1,117 +1,17 @@
 package policy
 
 import (
-	"errors"
-	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 
-	"go.yaml.in/yaml/v4"
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// labels reads a mapping of labels, or a list of key=value as kubelet's --node-labels takes it.
-func (r *reader) labels(n *yaml.Node, what string) map[string]string {
-	set := map[string]string{}
-	add := func(key, value string, at Position) {
-		if _, repeated := set[key]; repeated {
-			r.failf(at, "the label %s is repeated: keep one", quote(key))
-		} else if _, err := labels.ValidatedSelectorFromSet(labels.Set{key: value}); err != nil {
-			r.failf(at, "%s is not a Kubernetes label: in its name and value, %s", quote(key+"="+value), identifierRule)
-		}
-		set[key] = value
-	}
-	if n != nil && n.Kind == yaml.MappingNode {
-		for _, p := range r.pairs(n, what) {
-			if w, ok := r.scalar(p.value, "a label"); ok && !r.exhausted() {
-				add(p.key.text, w.text, p.key.at)
-			}
-		}
-		return set
-	}
-	for _, w := range r.words(n, what) {
-		if key, value, _ := strings.Cut(w.text, "="); !r.exhausted() {
-			add(trim(key), trim(value), w.at)
-		}
-	}
-	return set
-}
-
-// selector reads a label selector: its text, a list of requirements, or a mapping of labels that must all match.
-func (r *reader) selector(n *yaml.Node, what string) (string, labels.Selector) {
-	before := r.failures
-	var terms []string
-	if n.Kind == yaml.MappingNode {
-		terms = append(terms, labels.Set(r.labels(n, what)).String())
-	} else {
-		for _, item := range items(n) {
-			w, _ := r.text(item, what)
-			terms = append(terms, w.text)
-		}
-	}
-	text := strings.Join(terms, ",")
-	if r.failures > before {
-		return "", labels.Nothing()
-	}
-	selector, err := parseSelector(text)
-	if err != nil {
-		r.failf(r.at(n), "`%s` %v", what, err)
-		return "", labels.Nothing()
-	}
-	return text, selector
-}
-
-func parseSelector(text string) (labels.Selector, error) {
-	const longest = 4096
-	if len(text) > longest {
-		return nil, fmt.Errorf("is longer than %d bytes: give the nodes a label in common", longest)
-	}
-	selector, err := labels.Parse(text)
-	switch {
-	case err != nil:
-		return nil, fmt.Errorf("has a bad label selector %s (%s): write it as for `kubectl get nodes -l`, such as tier=control-plane",
-			quote(text), quote(err.Error()))
-	case selector.Empty():
-		return nil, errors.New("needs a label selector, such as tier=control-plane")
-	case !satisfiable(selector):
-		return nil, fmt.Errorf("is %s, which no node can match: a comma means \"and\"; for \"or\", write `key in (a, b)`", quote(text))
-	}
-	return selector, nil
-}
-
-// satisfiable reports whether some node could match. Keys are independent, and for each key only
-// the values that the selector mentions, their neighbours, and one that it does not, can differ.
-func satisfiable(selector labels.Selector) bool {
-	requirements, _ := selector.Requirements()
-	byKey := map[string]labels.Requirements{}
-	for _, requirement := range requirements {
-		byKey[requirement.Key()] = append(byKey[requirement.Key()], requirement)
-	}
-	for key, group := range byKey {
-		candidates := []labels.Set{{}, {key: "(any other value)"}}
-		for _, requirement := range group {
-			for _, value := range requirement.ValuesUnsorted() {
-				candidates = append(candidates, labels.Set{key: value})
-				if number, err := strconv.Atoi(value); err == nil {
-					candidates = append(candidates, labels.Set{key: strconv.Itoa(number - 1)}, labels.Set{key: strconv.Itoa(number + 1)})
-				}
-			}
-		}
-		all := labels.NewSelector().Add(group...)
-		if !slices.ContainsFunc(candidates, func(set labels.Set) bool { return all.Matches(set) }) {
-			return false
-		}
-	}
-	return true
-}
-
 // appliesWherever reports whether the rule is sure to apply on every node on which other does.
-func (ru *rule) appliesWherever(other *rule) bool {
-	if ru.onNodes == nil || other.onNodes == nil {
-		return ru.onNodes == nil
+func (ru *RuleSpec) appliesWherever(other *RuleSpec) bool {
+	if ru.OnNodes == nil || other.OnNodes == nil {
+		return ru.OnNodes == nil
 	}
-	needed, valid := ru.onNodes.Requirements()
-	given, _ := other.onNodes.Requirements()
+	needed, valid := ru.OnNodes.Requirements()
+	given, _ := other.OnNodes.Requirements()
 	return valid && !slices.ContainsFunc(needed, func(r labels.Requirement) bool { return !slices.ContainsFunc(given, r.Equal) })
 }

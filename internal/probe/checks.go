@@ -8,6 +8,7 @@ import (
 
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 // Want is what a port should be for the prober.
@@ -73,7 +74,7 @@ func membersOf(rs *policy.Ruleset, as string) (addrset.Set, error) {
 		}
 		names = append(names, fmt.Sprintf("%q", zone.Name))
 	}
-	members, err := policy.ParseAddresses(as)
+	members, err := config.ParseAddresses(as)
 	if err != nil {
 		return members, fmt.Errorf("%q is neither an address nor one of the policy's zones (%s)", as, strings.Join(names, ", "))
 	}

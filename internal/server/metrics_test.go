@@ -15,6 +15,7 @@ import (
 	"portguard/internal/loader"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/server"
 )
 
@@ -30,11 +31,11 @@ func scrape(t *testing.T, reading server.Reading) string {
 
 func fullReading(t *testing.T) server.Reading {
 	t.Helper()
-	text, err := policy.ClusterText([]string{"10.0.0.0/24", "10.0.1.0/24", "10.9.0.0/16", "fd00::/64"})
+	text, err := config.ClusterText([]string{"10.0.0.0/24", "10.0.1.0/24", "10.9.0.0/16", "fd00::/64"})
 	if err != nil {
 		t.Fatal(err)
 	}
-	p, err := policy.Parse("config.yaml", text, nil)
+	p, err := config.Parse("config.yaml", text, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

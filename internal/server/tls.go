@@ -10,7 +10,7 @@ import (
 	"sync"
 	"time"
 
-	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 // renewalInterval is the least time between two readings of a certificate's files.
@@ -43,8 +43,8 @@ func renewed[T any](log *slog.Logger, load func() (T, error)) (func() T, error) 
 }
 
 func loadKeyPair(certFile, keyFile string) (*tls.Certificate, error) {
-	cert, certErr := policy.ReadFile(certFile)
-	key, keyErr := policy.ReadFile(keyFile)
+	cert, certErr := config.ReadFile(certFile)
+	key, keyErr := config.ReadFile(keyFile)
 	if err := errors.Join(certErr, keyErr); err != nil {
 		return nil, err
 	}
@@ -56,7 +56,7 @@ func loadKeyPair(certFile, keyFile string) (*tls.Certificate, error) {
 }
 
 func loadAuthorities(file string) (*x509.CertPool, error) {
-	text, err := policy.ReadFile(file)
+	text, err := config.ReadFile(file)
 	if err != nil {
 		return nil, err
 	}

@@ -7,6 +7,7 @@ import (
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 // signs is what gives away the software behind a profile. One sign is enough.
@@ -75,7 +76,7 @@ func startsWithAny(name string, starts []string) bool {
 }
 
 func rulesOf(profile string) []policy.Rule {
-	for _, p := range policy.Profiles() {
+	for _, p := range config.Profiles() {
 		if p.Name == profile {
 			return p.Rules
 		}

@@ -10,6 +10,7 @@ import (
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/scan"
 )
 
@@ -98,7 +99,7 @@ mode: audit
 # PROPOSALS, from this host's subnets and routes. Everyone in them is trusted.
 # Rules allow "cluster", which is both zones together and any entries of its own.
 zones:
-`, policy.Version)
+`, config.Version)
 	text = appendList(text, "  ", "nodes", d.Nodes)
 	if len(d.Pods) > 0 {
 		text = append(text, "  # Only what this host has a route to: put the whole pod network here.\n"...)

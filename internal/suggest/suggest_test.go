@@ -12,6 +12,7 @@ import (
 	"portguard/internal/addrset"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/policy/policytest"
 )
 
@@ -68,7 +69,7 @@ func TestEntriesAdmitExactlyWhoWasSeen(t *testing.T) {
 		for _, entry := range For(compile(t, ownRule), seenBy("r", sources...), Options{})[0].Entries {
 			entries = append(entries, entry.Text)
 		}
-		if got, err := policy.ParseAddresses(strings.Join(entries, ",")); err != nil || !got.Equal(want.Set()) || len(entries) != got.Len() {
+		if got, err := config.ParseAddresses(strings.Join(entries, ",")); err != nil || !got.Equal(want.Set()) || len(entries) != got.Len() {
 			t.Fatalf("%v gave %v (%v)", sources, entries, err)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 const (
@@ -113,7 +114,7 @@ func newZone(s shape, dir string) (*zone, error) {
 	if err != nil {
 		return nil, err
 	}
-	parsed, err := policy.Read(z.config)
+	parsed, err := config.Read(z.config)
 	if err != nil {
 		return nil, fmt.Errorf("read the benchmark's policy: %w", err)
 	}

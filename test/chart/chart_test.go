@@ -18,6 +18,7 @@ import (
 
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/uninstall"
 )
 
@@ -54,7 +55,7 @@ func TestLint(t *testing.T) {
 func compilePolicy(t *testing.T, values string) *policy.Ruleset {
 	t.Helper()
 	text := get[corev1.ConfigMap](t, render(t, values), "ConfigMap/portguard").Data["config.yaml"]
-	p, err := policy.Parse("config.yaml", []byte(text), nil)
+	p, err := config.Parse("config.yaml", []byte(text), nil)
 	labtest.Check(t, err)
 	rules, err := policy.Compile(p, policy.Facts{})
 	labtest.Check(t, err)

@@ -18,6 +18,7 @@ import (
 	"portguard/internal/lab/labtest"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 // The policy of most tests. The member may reach every port in it, and the outsider none.
@@ -157,7 +158,7 @@ func (n *node) must(errs ...error) {
 // compile resolves a policy, given without its version, for the node's layers.
 func (n *node) compile(text string) *policy.Ruleset {
 	n.t.Helper()
-	p, err := policy.Parse("/policy.yaml", []byte("version: 1\n"+text), func(path string) ([]byte, error) {
+	p, err := config.Parse("/policy.yaml", []byte("version: 1\n"+text), func(path string) ([]byte, error) {
 		if content, found := n.files[filepath.Base(path)]; found {
 			return content, nil
 		}

@@ -22,6 +22,7 @@ import (
 	"portguard/internal/lab/labtest"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 var (
@@ -71,7 +72,7 @@ func (n *node) config() string { return filepath.Join(n.dir, "config.yaml") }
 func (n *node) edit() {
 	n.edits++
 	text := policyText(n.edits)
-	parsed, err := policy.Parse(n.config(), text, nil)
+	parsed, err := config.Parse(n.config(), text, nil)
 	labtest.Check(n.t, err)
 	ruleset, err := policy.Compile(parsed, policy.Facts{})
 	labtest.Check(n.t, err)

@@ -12,6 +12,7 @@ import (
 
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 // scattered returns about that many spans of each family, and the sample's members.
@@ -52,7 +53,7 @@ func TestLargeZoneLoadsWhole(t *testing.T) {
 
 func TestTheDeepestSearchesFitInTheKernel(t *testing.T) {
 	var zone addrset.Builder
-	for i := range uint64(scaled(policy.MaxPrefixes)) {
+	for i := range uint64(scaled(config.MaxPrefixes)) {
 		zone.AddAddr(addrset.Addr{Lo: 32<<24 + 2*i}.IP(addrset.IPv4))
 	}
 	n, want := newNode(t), sampleWith(zone.Set())

@@ -1,4 +1,4 @@
-package policy
+package config
 
 import (
 	"errors"
@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"portguard/internal/addrset"
+	"portguard/internal/policy"
+	"portguard/internal/wording"
 )
 
 // addressEntry is an address, a CIDR or a range.
@@ -51,7 +53,7 @@ func parseEntry(text string) (entry addressEntry, err error) {
 		entry.first, entry.last, err = parseRange(text)
 	}
 	if err != nil {
-		return entry, fmt.Errorf("bad address %s: %w", quote(text), err)
+		return entry, fmt.Errorf("bad address %s: %w", wording.Quote(text), err)
 	}
 	return entry, nil
 }
@@ -114,14 +116,14 @@ func looksLikeAddress(text string) bool {
 }
 
 // addAddress adds one entry to b, or reports why not.
-func (f *findings) addAddress(b *addrset.Builder, w word) {
+func addAddress(f *policy.Findings, b *addrset.Builder, w word) {
 	entry, err := parseEntry(w.text)
 	if err != nil {
-		f.failf(w.at, "%v", err)
+		f.Failf(w.at, "%v", err)
 		return
 	}
-	if network := entry.prefix.Masked(); network != entry.prefix && len(f.warnings) <= maxFindings {
-		f.warnf(w.at, "%s has host bits set and means the whole network %s: write that, or %s for the one address",
+	if network := entry.prefix.Masked(); network != entry.prefix && f.WantsWarnings() {
+		f.Warnf(w.at, "%s has host bits set and means the whole network %s: write that, or %s for the one address",
 			entry.prefix, network, entry.prefix.Addr())
 	}
 	entry.addTo(b)
@@ -131,18 +133,18 @@ func (f *findings) addAddress(b *addrset.Builder, w word) {
 func (r *reader) addresses(words []word) addrset.Set {
 	var b addrset.Builder
 	for _, w := range words {
-		if r.exhausted() || !r.countPrefixes(1, w.at) {
+		if r.Exhausted() || !r.countPrefixes(1, w.at) {
 			break
 		}
-		r.addAddress(&b, w)
+		addAddress(&r.Findings, &b, w)
 	}
 	return b.Set()
 }
 
 // countPrefixes reports whether the policy stays within MaxPrefixes with count more.
-func (r *reader) countPrefixes(count int, at Position) bool {
+func (r *reader) countPrefixes(count int, at policy.Position) bool {
 	if r.prefixes <= MaxPrefixes && r.prefixes+count > MaxPrefixes {
-		r.failf(at, "the policy lists more than the limit of 1,000,000 prefixes: merge neighbours into shorter prefixes")
+		r.Failf(at, "the policy lists more than the limit of 1,000,000 prefixes: merge neighbours into shorter prefixes")
 	}
 	r.prefixes += count
 	return r.prefixes <= MaxPrefixes

@@ -1,10 +1,12 @@
-package policy
+package config
 
 import (
 	"crypto/sha256"
 	"strings"
 
 	"portguard/internal/addrset"
+	"portguard/internal/policy"
+	"portguard/internal/wording"
 )
 
 // Cache lets a daemon read a policy again without parsing the zone files that have not changed.
@@ -12,13 +14,13 @@ import (
 type Cache struct{ files map[string]*zoneFile }
 
 // Parse is like the function Parse. It keeps the zone files that this text names, and forgets others.
-func (c *Cache) Parse(path string, text []byte, readFile func(path string) ([]byte, error)) (*Policy, error) {
+func (c *Cache) Parse(path string, text []byte, readFile func(path string) ([]byte, error)) (*policy.Policy, error) {
 	if readFile == nil {
 		readFile = ReadFile
 	}
 	r := &reader{path: path, zoneFiles: zoneFiles{read: readFile, earlier: c.files, current: map[string]*zoneFile{}}}
-	p, err := r.policy(text)
-	// A text that was too broken to name its files will most likely name the same ones once mended.
+	p, err := r.read(text)
+	// A text that was too broken to name its files will most likely name the same ones once repaired.
 	if err == nil || len(r.zoneFiles.current) > 0 {
 		c.files = r.zoneFiles.current
 	}
@@ -34,7 +36,7 @@ type zoneFiles struct {
 
 // zoneFile is a parsed zone file.
 type zoneFile struct {
-	findings
+	policy.Findings
 	sum     [sha256.Size]byte
 	members addrset.Set
 	entries int
@@ -42,17 +44,17 @@ type zoneFile struct {
 
 // zoneFile returns the members in the file that w names.
 func (r *reader) zoneFile(w word) addrset.Set {
-	if r.exhausted() || r.prefixes > MaxPrefixes {
+	if r.Exhausted() || r.prefixes > MaxPrefixes {
 		return addrset.Set{}
 	}
 	file, err := r.zoneFiles.load(r.resolvePath(w.text))
 	if err != nil {
-		r.failf(w.at, "cannot use the zone file: %v", err)
+		r.Failf(w.at, "cannot use the zone file: %v", err)
 		return addrset.Set{}
 	}
-	r.adopt(&file.findings)
-	if file.entries == 0 && file.failures == 0 {
-		r.warnf(w.at, "the zone file %s lists no address, so it admits nobody", quote(w.text))
+	r.Adopt(&file.Findings)
+	if file.entries == 0 && file.Failures == 0 {
+		r.Warnf(w.at, "the zone file %s lists no address, so it admits nobody", wording.Quote(w.text))
 	}
 	r.countPrefixes(file.entries, w.at)
 	return file.members
@@ -83,7 +85,7 @@ func (z *zoneFiles) load(path string) (*zoneFile, error) {
 func (f *zoneFile) parse(path string, raw []byte) {
 	text, err := decodeText(raw)
 	if err != nil {
-		f.failf(Position{path, 1, 1}, "%v", err)
+		f.Failf(policy.Position{File: path, Line: 1, Column: 1}, "%v", err)
 		return
 	}
 	b := builderFor(text)
@@ -92,10 +94,10 @@ func (f *zoneFile) parse(path string, raw []byte) {
 		number++
 		line, _, _ = strings.Cut(line, "#")
 		for item, offset := range listItems(line) {
-			if f.entries++; f.entries > MaxPrefixes || f.exhausted() {
+			if f.entries++; f.entries > MaxPrefixes || f.Exhausted() {
 				return
 			}
-			f.addAddress(&b, word{unquote(item), Position{path, number, offset + 1}})
+			addAddress(&f.Findings, &b, word{unquote(item), policy.Position{File: path, Line: number, Column: offset + 1}})
 		}
 	}
 	f.members = b.Set()

@@ -1,4 +1,4 @@
-package policy
+package config
 
 import (
 	"path/filepath"
@@ -7,13 +7,16 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"portguard/internal/policy"
+	"portguard/internal/wording"
+
 	"go.yaml.in/yaml/v4"
 )
 
 // reader takes values out of one file's YAML nodes. After a mistake it goes on with a zero value.
 // A nil node stands for a key that is absent.
 type reader struct {
-	findings
+	policy.Findings
 	path string
 	// prefixes counts the address entries read so far, those of zone files too.
 	prefixes  int
@@ -23,7 +26,7 @@ type reader struct {
 // word is a piece of the file's text and its place.
 type word struct {
 	text string
-	at   Position
+	at   policy.Position
 }
 
 // pair is one entry of a mapping.
@@ -32,7 +35,9 @@ type pair struct {
 	value *yaml.Node
 }
 
-func (r *reader) at(n *yaml.Node) Position { return Position{r.path, n.Line, n.Column} }
+func (r *reader) at(n *yaml.Node) policy.Position {
+	return policy.Position{File: r.path, Line: n.Line, Column: n.Column}
+}
 
 func dereference(n *yaml.Node) *yaml.Node {
 	if n != nil && n.Kind == yaml.AliasNode {
@@ -49,7 +54,7 @@ func (r *reader) pairs(n *yaml.Node, what string) []pair {
 		return nil
 	}
 	if n.Kind != yaml.MappingNode {
-		r.failf(r.at(n), "%s must be a mapping: write `key: value` lines, with a space after each colon", what)
+		r.Failf(r.at(n), "%s must be a mapping: write `key: value` lines, with a space after each colon", what)
 		return nil
 	}
 	var pairs, merged []pair
@@ -64,7 +69,7 @@ func (r *reader) pairs(n *yaml.Node, what string) []pair {
 		}
 		name, ok := r.scalar(key, "a key")
 		if line, repeated := lines[name.text]; ok && repeated {
-			r.failf(name.at, "the key %s is repeated: merge it with the one on line %d", quote(name.text), line)
+			r.Failf(name.at, "the key %s is repeated: merge it with the one on line %d", wording.Quote(name.text), line)
 		} else if ok {
 			lines[name.text] = key.Line
 			pairs = append(pairs, pair{name, value})
@@ -88,11 +93,11 @@ func (r *reader) fields(n *yaml.Node, what string, keys ...string) map[string]*y
 			fields[p.key.text] = p.value
 			continue
 		}
-		if r.exhausted() {
+		if r.Exhausted() {
 			break
 		}
-		r.failf(p.key.at, "%s", unknown("key", p.key.text, keys))
-		if meant := closest(p.key.text, keys); meant != "" && fields[meant] == nil {
+		r.Failf(p.key.at, "%s", wording.Unknown("key", p.key.text, keys))
+		if meant := wording.Closest(p.key.text, keys); meant != "" && fields[meant] == nil {
 			fields[meant] = p.value
 		}
 	}
@@ -118,11 +123,11 @@ func items(n *yaml.Node) []*yaml.Node {
 func (r *reader) scalar(n *yaml.Node, what string) (word, bool) {
 	switch {
 	case n.Kind != yaml.ScalarNode:
-		r.failf(r.at(n), "%s must be a single value: quote it if it holds a bracket, or a colon and a space", what)
+		r.Failf(r.at(n), "%s must be a single value: quote it if it holds a bracket, or a colon and a space", what)
 	case n.Style&yaml.TaggedStyle != 0 && !slices.Contains([]string{"!!str", "!!int", "!!bool"}, n.Tag):
-		r.failf(r.at(n), "YAML reads %s as a tag: quote a value that starts with !", quote(n.Tag))
+		r.Failf(r.at(n), "YAML reads %s as a tag: quote a value that starts with !", wording.Quote(n.Tag))
 	case strings.ContainsRune(n.Value, utf8.RuneError):
-		r.failf(r.at(n), "%s is not valid UTF-8: save the file as UTF-8", what)
+		r.Failf(r.at(n), "%s is not valid UTF-8: save the file as UTF-8", what)
 	default:
 		return word{trim(n.Value), r.at(n)}, true
 	}
@@ -133,7 +138,7 @@ func (r *reader) scalar(n *yaml.Node, what string) (word, bool) {
 func (r *reader) text(n *yaml.Node, what string) (word, bool) {
 	w, ok := r.scalar(n, what)
 	if ok && (w.text == "" || isNull(n)) {
-		r.failf(w.at, "%s has no value: give it one, or remove it", what)
+		r.Failf(w.at, "%s has no value: give it one, or remove it", what)
 		return word{}, false
 	}
 	return w, ok
@@ -164,7 +169,7 @@ func (r *reader) words(n *yaml.Node, what string) []word {
 			words = append(words, word{text, at})
 		}
 		if len(words) == count {
-			r.failf(r.at(item), "an entry of %s holds only commas: give it a value, or remove it", what)
+			r.Failf(r.at(item), "an entry of %s holds only commas: give it a value, or remove it", what)
 		}
 	}
 	return words
@@ -191,7 +196,7 @@ func value[T any](r *reader, n *yaml.Node, what string, otherwise T, parse func(
 	}
 	parsed, err := parse(w.text)
 	if err != nil {
-		r.failf(w.at, "%v", err)
+		r.Failf(w.at, "%v", err)
 		return otherwise
 	}
 	return parsed
@@ -208,7 +213,7 @@ func parseBool(text string) (bool, error) {
 	return choice == "true", err
 }
 
-// resolvePath makes a path in the file relative to the file's folder.
+// resolvePath makes a path in the file relative to the file's directory.
 func (r *reader) resolvePath(path string) string {
 	if filepath.IsAbs(path) {
 		return filepath.Clean(path)

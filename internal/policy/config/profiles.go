@@ -1,4 +1,4 @@
-package policy
+package config
 
 import (
 	"bytes"
@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"portguard/internal/policy"
 
 	"go.yaml.in/yaml/v4"
 )
@@ -22,13 +24,13 @@ type Profile struct {
 	// Text is the profile as a policy file.
 	Text []byte
 	// Rules holds its rules and those of the profiles that it includes. They have no IPSets.
-	Rules []Rule
+	Rules []policy.Rule
 }
 
 // profileFile is a parsed profile.
 type profileFile struct {
 	text     []byte
-	rules    []*rule
+	rules    []*policy.RuleSpec
 	includes []word
 }
 
@@ -56,9 +58,9 @@ func parseProfile(name string) (profileFile, error) {
 	fields, _ := r.topLevel(text)
 	file := profileFile{text, r.rules(fields["rules"]), r.words(fields["profiles"], "profiles")}
 	for _, ru := range file.rules {
-		ru.name, ru.profile = name+"/"+ru.name, name
+		ru.Name, ru.Profile = name+"/"+ru.Name, name
 	}
-	return file, r.err()
+	return file, r.Err()
 }
 
 func profileNames() []string { return slices.Sorted(maps.Keys(builtinProfiles())) }
@@ -70,12 +72,12 @@ func Profiles() []Profile {
 		text := builtinProfiles()[name].text
 		firstLine, _, _ := bytes.Cut(text, []byte("\n"))
 		profile := Profile{Name: name, Summary: strings.Trim(string(firstLine), "# ."), Text: bytes.Clone(text)}
-		var decided portSet
+		var decided policy.PortSet
 		for _, ru := range rulesOfProfiles([]word{{text: name}}) {
-			if ports := ru.ports.without(decided); len(ports) > 0 {
+			if ports := ru.Ports.Without(decided); len(ports) > 0 {
 				profile.Rules = append(profile.Rules,
-					Rule{Name: ru.name, Mode: ru.mode, Ports: ports, Public: ru.public, Allow: slices.Clone(ru.allow), Profile: ru.profile})
-				decided = newPortSet(decided, ports)
+					policy.Rule{Name: ru.Name, Mode: ru.Mode, Ports: ports, Public: ru.Public, Allow: slices.Clone(ru.Allow), Profile: ru.Profile})
+				decided = policy.NewPortSet(decided, ports)
 			}
 		}
 		profiles = append(profiles, profile)
@@ -83,12 +85,12 @@ func Profiles() []Profile {
 	return profiles
 }
 
-func (r *reader) profileRules(n *yaml.Node) []*rule {
+func (r *reader) profileRules(n *yaml.Node) []*policy.RuleSpec {
 	var wanted []word
 	for _, w := range r.words(n, "profiles") {
 		if name, err := parseChoice("profile", w.text, profileNames()...); err == nil {
 			wanted = append(wanted, word{name, w.at})
-		} else if r.failf(w.at, "%v", err); r.exhausted() {
+		} else if r.Failf(w.at, "%v", err); r.Exhausted() {
 			break
 		}
 	}
@@ -97,8 +99,8 @@ func (r *reader) profileRules(n *yaml.Node) []*rule {
 
 // rulesOfProfiles returns the rules of the wanted profiles and of those that they include,
 // each placed where the user's file asks for it.
-func rulesOfProfiles(wanted []word) []*rule {
-	var rules []*rule
+func rulesOfProfiles(wanted []word) []*policy.RuleSpec {
+	var rules []*policy.RuleSpec
 	seen := map[string]bool{}
 	for i := 0; i < len(wanted); i++ {
 		w := wanted[i]
@@ -107,36 +109,33 @@ func rulesOfProfiles(wanted []word) []*rule {
 		}
 		seen[w.text] = true
 		file := builtinProfiles()[w.text]
-		wanted = append(wanted, placedAt(w.at, file.includes)...)
+		for _, included := range file.includes {
+			wanted = append(wanted, word{included.text, w.at})
+		}
 		for _, original := range file.rules {
 			ru := *original
-			ru.at, ru.zones = w.at, placedAt(w.at, ru.zones)
+			ru.At, ru.Zones = w.at, slices.Clone(ru.Zones)
+			for i := range ru.Zones {
+				ru.Zones[i].At = w.at
+			}
 			rules = append(rules, &ru)
 		}
 	}
-	slices.SortStableFunc(rules, func(a, b *rule) int {
-		return cmp.Or(slices.Compare(a.strictness(), b.strictness()), cmp.Compare(a.profile, b.profile))
+	slices.SortStableFunc(rules, func(a, b *policy.RuleSpec) int {
+		return cmp.Or(slices.Compare(strictness(a), strictness(b)), cmp.Compare(a.Profile, b.Profile))
 	})
 	return rules
 }
 
-func placedAt(at Position, words []word) []word {
-	placed := make([]word, len(words))
-	for i, w := range words {
-		placed[i] = word{w.text, at}
-	}
-	return placed
-}
-
 // strictness orders profiles' rules, lowest first. Distributions use one port for different things,
 // so where two profiles name it, the rule that is least able to cut a cluster decides.
-func (ru *rule) strictness() []int {
+func strictness(ru *policy.RuleSpec) []int {
 	wait, reach := 1, 0
-	if ru.public || ru.needsListedMembers {
+	if ru.Public || ru.NeedsListedMembers {
 		wait = 0
 	}
-	for _, zone := range []string{ZoneAny, ZoneCluster, ZoneNodes} {
-		if slices.Contains(ru.allow, zone) {
+	for _, zone := range []string{policy.ZoneAny, policy.ZoneCluster, policy.ZoneNodes} {
+		if slices.Contains(ru.Allow, zone) {
 			break
 		}
 		reach++

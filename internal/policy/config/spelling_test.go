@@ -1,9 +1,13 @@
-package policy
+package config_test
 
 import (
 	"slices"
 	"strings"
 	"testing"
+
+	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+	"portguard/internal/policy/policytest"
 
 	"github.com/google/go-cmp/cmp"
 	utf "golang.org/x/text/encoding/unicode"
@@ -25,25 +29,23 @@ rules:
 func savedAs(t *testing.T, text string) map[string]string {
 	t.Helper()
 	crlf := strings.ReplaceAll(text, "\n", "\r\n")
-	utf16 := func(order utf.Endianness, bom utf.BOMPolicy) string {
-		encoded, err := utf.UTF16(order, bom).NewEncoder().String(crlf)
+	utf16 := func(order utf.Endianness) string {
+		encoded, err := utf.UTF16(order, utf.UseBOM).NewEncoder().String(crlf)
 		if err != nil {
 			t.Fatal(err)
 		}
 		return encoded
 	}
 	return map[string]string{
-		"CRLF":                   crlf,
-		"CR":                     strings.ReplaceAll(text, "\n", "\r"),
-		"BOM":                    "\ufeff" + text,
-		"UTF-16LE":               utf16(utf.LittleEndian, utf.UseBOM),
-		"UTF-16BE":               utf16(utf.BigEndian, utf.UseBOM),
-		"UTF-16LE without a BOM": utf16(utf.LittleEndian, utf.IgnoreBOM),
-		"UTF-16BE without a BOM": utf16(utf.BigEndian, utf.IgnoreBOM),
-		"no final newline":       strings.TrimSpace(text),
-		"comments":               "# top\n\n" + strings.ReplaceAll(text, "\n", "  # note, with a comma\n"),
-		"a Latin-1 comment":      "# caf\xe9\n" + text,
-		"trailing blanks":        strings.ReplaceAll(text, "\n", " \t\n"),
+		"CRLF":              crlf,
+		"CR":                strings.ReplaceAll(text, "\n", "\r"),
+		"BOM":               "\ufeff" + text,
+		"UTF-16LE":          utf16(utf.LittleEndian),
+		"UTF-16BE":          utf16(utf.BigEndian),
+		"no final newline":  strings.TrimSpace(text),
+		"comments":          "# top\n\n" + strings.ReplaceAll(text, "\n", "  # note, with a comma\n"),
+		"a Latin-1 comment": "# caf\xe9\n" + text,
+		"trailing blanks":   strings.ReplaceAll(text, "\n", " \t\n"),
 	}
 }
 
@@ -79,13 +81,13 @@ func TestSpellingsOfAPolicyMeanTheSame(t *testing.T) {
 	spellings["JSON with tabs"] = "\t{\n\t\"version\":\t1,\n\t\"zones\":{\"office\":[\"10.0.0.0\\/24\",\"fd00::/64\"]},\n\t\"rules\": [\n" +
 		"\t\t{\"name\":\"a\",\"ports\":[\"2379-2381\",10255],\"allow\":[\"office\"]},\n" +
 		"\t\t{\"name\":\"\\u0062\",\"ports\":[\"53/udp\"],\"allow\":[\"office\"]}\n\t]\n}\n"
-	want := mustCompile(t, mustParse(t, plainPolicy, nil), Facts{}).Digest()
+	want := policytest.MustCompile(t, policytest.MustParse(t, plainPolicy, nil), policy.Facts{}).Digest()
 	for name, text := range spellings {
 		t.Run(name, func(t *testing.T) {
 			if text == plainPolicy {
 				t.Fatal("the edit changed nothing")
 			}
-			rs := mustCompile(t, mustParse(t, text, nil), Facts{})
+			rs := policytest.MustCompile(t, policytest.MustParse(t, text, nil), policy.Facts{})
 			if rs.Digest() != want || len(rs.Warnings) > 0 {
 				t.Errorf("reads differently: %+v", rs)
 			}
@@ -100,8 +102,8 @@ func TestSpellingsOfAZoneFileMeanTheSame(t *testing.T) {
 	spellings["joined files"] = "\ufeff10.0.0.0/24\n\ufeff::ffff:192.0.2.7\nfd00::/64\n10.0.0.1-10.0.0.9"
 	for name, text := range spellings {
 		t.Run(name, func(t *testing.T) {
-			p := mustParse(t, v1+"zones: {cluster: {files: z.txt}}\nprofiles: etcd", files{"z.txt": text})
-			if got := prefixText(p.zones[ZoneCluster].members); got != "10.0.0.0/24 192.0.2.7/32 fd00::/64" {
+			p := policytest.MustParse(t, v1+"zones: {cluster: {files: z.txt}}\nprofiles: etcd", policytest.Files{"z.txt": text})
+			if got := policytest.PrefixText(p.Zones[policy.ZoneCluster].Members); got != "10.0.0.0/24 192.0.2.7/32 fd00::/64" {
 				t.Errorf("got %s", got)
 			}
 		})
@@ -109,7 +111,7 @@ func TestSpellingsOfAZoneFileMeanTheSame(t *testing.T) {
 }
 
 func TestEveryKeyIsRead(t *testing.T) {
-	p, err := Parse("/etc/pg/c.yaml", []byte(v1+`
+	p, err := config.Parse("/etc/pg/c.yaml", []byte(v1+`
 mode: audit
 fastPath: xdp
 fallback: none
@@ -123,15 +125,15 @@ profiles: [Kubernetes]
 kubernetes: {enabled: true}
 healthChecks:
   - {name: api, url: "https://127.0.0.1:6443/readyz", ca: ca.crt, cert: ../c.crt, key: /k.key}
-`), files{"/etc/pg/a.txt": "10.0.0.1", "/srv/b.txt": "10.0.0.2"}.read)
+`), policytest.Files{"/etc/pg/a.txt": "10.0.0.1", "/srv/b.txt": "10.0.0.2"}.Read)
 	if err != nil {
 		t.Fatal(err)
 	}
 	got := []any{p.Mode, p.FastPath, p.Fallback, p.Interfaces, p.Labels, p.Kubernetes, p.Files, p.NodeSelectors(), p.HealthChecks}
 	want := []any{
-		Audit, XDP, NoFallback, []string{"bond0", "eth*"}, map[string]string{"tier": "control-plane", "rack": "010"}, true,
+		policy.Audit, policy.XDP, policy.NoFallback, []string{"bond0", "eth*"}, map[string]string{"tier": "control-plane", "rack": "010"}, true,
 		[]string{"/etc/pg/a.txt", "/srv/b.txt"}, []string{"role in (a, b),!spot", "role=storage"},
-		[]HealthCheck{{"api", "https://127.0.0.1:6443/readyz", "/etc/pg/ca.crt", "/etc/c.crt", "/k.key"}},
+		[]policy.HealthCheck{{Name: "api", URL: "https://127.0.0.1:6443/readyz", CA: "/etc/pg/ca.crt", Cert: "/etc/c.crt", Key: "/k.key"}},
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
@@ -139,11 +141,11 @@ healthChecks:
 }
 
 func TestYAMLNeverReinterpretsAValue(t *testing.T) {
-	rs := compile(t, "zones: {no: [1:2:3:4:5:6:7:8]}\nrules:\n- name: 1e3\n  ports: 1:30\n  allow: no", Facts{})
-	if rule := rs.Rules[0]; rule.Name != "1e3" || !slices.Equal(rule.Ports, []PortRange{{TCP, 1, 30}}) {
+	rs := policytest.CompileKeys(t, "zones: {no: [1:2:3:4:5:6:7:8]}\nrules:\n- name: 1e3\n  ports: 1:30\n  allow: no", policy.Facts{})
+	if rule := rs.Rules[0]; rule.Name != "1e3" || !slices.Equal(rule.Ports, []policy.PortRange{{Protocol: policy.TCP, First: 1, Last: 30}}) {
 		t.Errorf("got %+v", rule)
 	}
-	wantVerdicts(t, rs, "pass 1:2:3:4:5:6:7:8 30", "drop ::2 30", "pass ::2 90")
+	policytest.WantVerdicts(t, rs, "pass 1:2:3:4:5:6:7:8 30", "drop ::2 30", "pass ::2 90")
 }
 
 func TestRuleNamesAreFreeText(t *testing.T) {
@@ -152,33 +154,33 @@ func TestRuleNamesAreFreeText(t *testing.T) {
 		v1 + "rules: [{name: '" + name + "', ports: 1, allow: []}]",
 		`{"version": 1, "rules": [{"name": "b\u00fcro \"a\": \\ {x} \ud83d\udd12", "ports": 1, "allow": []}]}`,
 	} {
-		if got := mustParse(t, text, nil).rules[0].name; got != name {
+		if got := policytest.MustParse(t, text, nil).Rules[0].Name; got != name {
 			t.Errorf("got %q", got)
 		}
 	}
 }
 
 func TestClusterTextIsTheSmallestPolicy(t *testing.T) {
-	text, err := ClusterText([]string{"10.0.0.0/16, fd00::", " fd01::/64"})
+	text, err := config.ClusterText([]string{"10.0.0.0/16, fd00::", " fd01::/64"})
 	if err != nil {
 		t.Fatal(err)
 	}
-	rs := mustCompile(t, mustParse(t, string(text), nil), Facts{})
-	wantVerdicts(t, rs, "pass 10.0.9.9 10255", "pass fd01::9 2379", "pass fd00:: 2380", "drop 203.0.113.9 10255", "drop 203.0.113.9 2379")
-	wantProblems(t, rs.Warnings)
+	rs := policytest.MustCompile(t, policytest.MustParse(t, string(text), nil), policy.Facts{})
+	policytest.WantVerdicts(t, rs, "pass 10.0.9.9 10255", "pass fd01::9 2379", "pass fd00:: 2380", "drop 203.0.113.9 10255", "drop 203.0.113.9 2379")
+	policytest.WantProblems(t, rs.Warnings)
 	for _, bad := range [][]string{nil, {" , "}, {"10.0.0.0/16]\nmode: disabled"}} {
-		if text, err := ClusterText(bad); err == nil {
+		if text, err := config.ClusterText(bad); err == nil {
 			t.Errorf("%q gave %s", bad, text)
 		}
 	}
 }
 
 func TestParseAddresses(t *testing.T) {
-	if set, err := ParseAddresses("::1, 10.0.0.0-10.0.0.3"); err != nil || prefixText(set) != "10.0.0.0/30 ::1/128" {
-		t.Errorf("got %s, %v", prefixText(set), err)
+	if set, err := config.ParseAddresses("::1, 10.0.0.0-10.0.0.3"); err != nil || policytest.PrefixText(set) != "10.0.0.0/30 ::1/128" {
+		t.Errorf("got %s, %v", policytest.PrefixText(set), err)
 	}
 	for _, bad := range []string{"", "10.0.0.1, office"} {
-		if _, err := ParseAddresses(bad); err == nil {
+		if _, err := config.ParseAddresses(bad); err == nil {
 			t.Errorf("%q was accepted", bad)
 		}
 	}
@@ -187,13 +189,13 @@ func TestParseAddresses(t *testing.T) {
 func TestHealthChecksNeedNothingElse(t *testing.T) {
 	const check = "healthChecks: {name: etcd, url: 'http://[::1]:2381/health'}\n"
 	for _, text := range []string{v1 + check, v1 + check + "zones: {cluster: {files: unreadable.txt}}\nprofiles: etcd"} {
-		checks, err := ParseHealthChecks("c.yaml", []byte(text))
-		if want := []HealthCheck{{Name: "etcd", URL: "http://[::1]:2381/health"}}; err != nil || !slices.Equal(checks, want) {
+		checks, err := config.ParseHealthChecks("c.yaml", []byte(text))
+		if want := []policy.HealthCheck{{Name: "etcd", URL: "http://[::1]:2381/health"}}; err != nil || !slices.Equal(checks, want) {
 			t.Errorf("got %v, %v", checks, err)
 		}
 	}
 	for _, bad := range []string{"", check, v1 + "healthCheck: []"} {
-		if _, err := ParseHealthChecks("c.yaml", []byte(bad)); err == nil {
+		if _, err := config.ParseHealthChecks("c.yaml", []byte(bad)); err == nil {
 			t.Errorf("%q was accepted", bad)
 		}
 	}

@@ -1,4 +1,4 @@
-package policy
+package config
 
 import (
 	"encoding/json"
@@ -6,6 +6,8 @@ import (
 	"io"
 	"regexp"
 	"strings"
+
+	"portguard/internal/policy"
 
 	"go.yaml.in/yaml/v4"
 )
@@ -25,14 +27,14 @@ var separatingSpaces = regexp.MustCompile(`(?m)(^|[:-])[ \x{a0}]+`)
 // document returns the root of the one YAML document in raw, or nil after reporting why there is none.
 // Values stay as they were written: YAML's reading of 010 or 1:30 as numbers never applies.
 func (r *reader) document(raw []byte) *yaml.Node {
-	start := Position{r.path, 1, 1}
+	start := policy.Position{File: r.path, Line: 1, Column: 1}
 	if len(raw) > MaxPolicyBytes {
-		r.failf(start, "%v", tooLarge(MaxPolicyBytes))
+		r.Failf(start, "%v", tooLarge(MaxPolicyBytes))
 		return nil
 	}
 	text, err := decodeText(raw)
 	if err != nil {
-		r.failf(start, "%v", err)
+		r.Failf(start, "%v", err)
 		return nil
 	}
 	// Comments saved in a legacy encoding are harmless; in a value, the replacement character is refused.
@@ -44,7 +46,7 @@ func (r *reader) document(raw []byte) *yaml.Node {
 	}
 	// The parser needs hundreds of bytes for each item, however short, so count them first.
 	if strings.Count(text, ",")+strings.Count(text, "- ") > maxListItems {
-		r.failf(start, "the file lists more than the limit of 1,000,000 entries: use port ranges and shorter prefixes")
+		r.Failf(start, "the file lists more than the limit of 1,000,000 entries: use port ranges and shorter prefixes")
 		return nil
 	}
 	roots, err := loadDocuments(text)
@@ -52,9 +54,9 @@ func (r *reader) document(raw []byte) *yaml.Node {
 	case err != nil:
 		r.syntaxMistake(text, err)
 	case len(roots) == 0:
-		r.failf(start, "the file is empty: a policy needs `version: %d` and rules or profiles", Version)
+		r.Failf(start, "the file is empty: a policy needs `version: %d` and rules or profiles", Version)
 	case len(roots) > 1:
-		r.failf(r.at(roots[1]), "a second YAML document starts here: remove the `---` line and merge the two")
+		r.Failf(r.at(roots[1]), "a second YAML document starts here: remove the `---` line and merge the two")
 	case r.expandedSize(roots[0], map[*yaml.Node]int{}) <= maxExpandedBytes:
 		return roots[0]
 	}
@@ -96,7 +98,7 @@ func loadDocuments(text string) ([]*yaml.Node, error) {
 var slashComment = regexp.MustCompile(`(?m)^\s*//`)
 
 func (r *reader) syntaxMistake(text string, err error) {
-	at, message := Position{r.path, 1, 1}, err.Error()
+	at, message := policy.Position{File: r.path, Line: 1, Column: 1}, err.Error()
 	if cause, ok := errors.AsType[*yaml.LoadError](err); ok {
 		at.Line, at.Column, message = max(cause.Mark.Line, 1), max(cause.Mark.Column, 1), cause.Message
 		if cause.ContextMark.Line > 0 && cause.ContextMark.Line < at.Line {
@@ -122,7 +124,7 @@ func (r *reader) syntaxMistake(text string, err error) {
 	case strings.Contains(line, "*"):
 		fix = "define an anchor before its alias, and quote a value that starts with *"
 	}
-	r.failf(at, "not valid YAML: %s: %s", message, fix)
+	r.Failf(at, "not valid YAML: %s: %s", message, fix)
 }
 
 // expandedSize measures n with its aliases expanded, without expanding them.
@@ -131,7 +133,7 @@ func (r *reader) expandedSize(n *yaml.Node, anchors map[*yaml.Node]int) int {
 	if n.Kind == yaml.AliasNode {
 		size, closed := anchors[n.Alias]
 		if !closed {
-			r.failf(r.at(n), "the alias *%s is inside its own anchor: write the value out", n.Value)
+			r.Failf(r.at(n), "the alias *%s is inside its own anchor: write the value out", n.Value)
 			return maxExpandedBytes + 1
 		}
 		return size
@@ -139,8 +141,8 @@ func (r *reader) expandedSize(n *yaml.Node, anchors map[*yaml.Node]int) int {
 	size := len(n.Value) + 1
 	for _, child := range n.Content {
 		if size += r.expandedSize(child, anchors); size > maxExpandedBytes {
-			if r.failures == 0 {
-				r.failf(r.at(child), "aliases expand the file beyond the limit of %d MiB: name a zone instead of repeating a list",
+			if r.Failures == 0 {
+				r.Failf(r.at(child), "aliases expand the file beyond the limit of %d MiB: name a zone instead of repeating a list",
 					maxExpandedBytes>>20)
 			}
 			return size

@@ -1,4 +1,5 @@
-package policy
+// Package wording holds the phrases that messages share.
+package wording
 
 import (
 	"fmt"
@@ -8,8 +9,8 @@ import (
 	"github.com/agnivade/levenshtein"
 )
 
-// quote makes a user's text safe and short enough for a message.
-func quote(text string) string {
+// Quote makes a user's text safe and short enough for a message.
+func Quote(text string) string {
 	const longest = 100
 	if len(text) > longest {
 		return strconv.Quote(strings.ToValidUTF8(text[:longest], "")) + "..."
@@ -17,17 +18,18 @@ func quote(text string) string {
 	return strconv.Quote(text)
 }
 
-// unknown words the mistake of a name that is not among the known ones.
-func unknown(what, name string, known []string) string {
-	if guess := closest(name, known); guess != "" {
-		return fmt.Sprintf("unknown %s %s: did you mean %q?", what, quote(name), guess)
+// Unknown words the mistake of a name that is not among the known ones.
+func Unknown(what, name string, known []string) string {
+	if guess := Closest(name, known); guess != "" {
+		return fmt.Sprintf("unknown %s %s: did you mean %q?", what, Quote(name), guess)
 	}
-	return fmt.Sprintf("unknown %s %s: use %s", what, quote(name), enumerate(known, "or"))
+	return fmt.Sprintf("unknown %s %s: use %s", what, Quote(name), Enumerate(known, "or"))
 }
 
-// closest returns the known name of which name is most likely a misspelling, or "".
-func closest(name string, known []string) string {
-	if name == "" || len(name) > 2*MaxNameBytes {
+// Closest returns the known name of which name is most likely a misspelling, or "".
+func Closest(name string, known []string) string {
+	const longest = 128 // comparing takes time, and no known name is near so long
+	if name == "" || len(name) > longest {
 		return ""
 	}
 	name = strings.ToLower(name)
@@ -45,8 +47,8 @@ func closest(name string, known []string) string {
 	return best
 }
 
-// enumerate joins items as a sentence does, and cuts a long list short.
-func enumerate(items []string, conjunction string) string {
+// Enumerate joins items as a sentence does, and cuts a long list short.
+func Enumerate(items []string, conjunction string) string {
 	const most = 16
 	switch last := len(items) - 1; {
 	case last <= 0:

@@ -1,4 +1,4 @@
-package policy
+package config
 
 import (
 	"errors"
@@ -8,65 +8,65 @@ import (
 	"slices"
 	"strings"
 
+	"portguard/internal/policy"
+	"portguard/internal/wording"
+
 	"go.yaml.in/yaml/v4"
 )
 
-// HealthCheck is a local URL whose status is served as /healthz/NAME. Its paths are resolved, and may be empty.
-type HealthCheck struct{ Name, URL, CA, Cert, Key string }
-
 // ParseHealthChecks reads only the healthChecks of a policy file, which then needs no rules, and no
 // access to its zone files. The error is Problems.
-func ParseHealthChecks(path string, text []byte) ([]HealthCheck, error) {
+func ParseHealthChecks(path string, text []byte) ([]policy.HealthCheck, error) {
 	r := &reader{path: path}
 	fields, _ := r.topLevel(text)
 	checks := r.healthChecks(fields["healthChecks"])
-	if err := r.err(); err != nil {
+	if err := r.Err(); err != nil {
 		return nil, err
 	}
 	return checks, nil
 }
 
-func (r *reader) healthChecks(n *yaml.Node) []HealthCheck {
+func (r *reader) healthChecks(n *yaml.Node) []policy.HealthCheck {
 	const most = 64
-	var checks []HealthCheck
+	var checks []policy.HealthCheck
 	for i, item := range items(n) {
 		if i == most {
-			r.failf(r.at(item), "the policy has more than the limit of %d health checks: remove some", most)
+			r.Failf(r.at(item), "the policy has more than the limit of %d health checks: remove some", most)
 			break
 		}
 		check := r.healthCheck(item)
-		if check.Name != "" && slices.ContainsFunc(checks, func(c HealthCheck) bool { return c.Name == check.Name }) {
-			r.failf(r.at(item), "the health check name %q is repeated: choose another", check.Name)
+		if check.Name != "" && slices.ContainsFunc(checks, func(c policy.HealthCheck) bool { return c.Name == check.Name }) {
+			r.Failf(r.at(item), "the health check name %q is repeated: choose another", check.Name)
 		}
 		checks = append(checks, check)
 	}
 	return checks
 }
 
-func (r *reader) healthCheck(n *yaml.Node) HealthCheck {
+func (r *reader) healthCheck(n *yaml.Node) policy.HealthCheck {
 	fields := r.fields(n, "a health check", "name", "url", "ca", "cert", "key")
 	file := func(key string) string {
 		return value(r, fields[key], key, "", func(path string) (string, error) { return r.resolvePath(path), nil })
 	}
-	check := HealthCheck{
+	check := policy.HealthCheck{
 		Name: value(r, fields["name"], "name", "", parseCheckName),
 		URL:  value(r, fields["url"], "url", "", parseLocalURL),
 		CA:   file("ca"), Cert: file("cert"), Key: file("key"),
 	}
 	switch {
 	case fields["name"] == nil || fields["url"] == nil:
-		r.failf(r.at(n), `a health check needs a name and a url, such as {name: etcd, url: "http://127.0.0.1:2381/health"}`)
+		r.Failf(r.at(n), `a health check needs a name and a url, such as {name: etcd, url: "http://127.0.0.1:2381/health"}`)
 	case (fields["cert"] == nil) != (fields["key"] == nil):
-		r.failf(r.at(n), "a client certificate needs both `cert` and `key`: add the other")
+		r.Failf(r.at(n), "a client certificate needs both `cert` and `key`: add the other")
 	case strings.HasPrefix(check.URL, "http:") && check.CA+check.Cert != "":
-		r.failf(r.at(fields["url"]), "`ca`, `cert` and `key` do nothing over http: use https, or remove them")
+		r.Failf(r.at(fields["url"]), "`ca`, `cert` and `key` do nothing over http: use https, or remove them")
 	}
 	return check
 }
 
 func parseCheckName(name string) (string, error) {
 	if !isIdentifier(name) {
-		return "", fmt.Errorf("%s cannot name a health check: %s", quote(name), identifierRule)
+		return "", fmt.Errorf("%s cannot name a health check: %s", wording.Quote(name), identifierRule)
 	}
 	return name, nil
 }
@@ -88,7 +88,7 @@ func parseLocalURL(text string) (string, error) {
 	}
 	ip, _ := netip.ParseAddr(u.Hostname())
 	if !strings.EqualFold(u.Hostname(), "localhost") && !ip.IsLoopback() && !ip.IsGlobalUnicast() {
-		return "", fmt.Errorf("the host %s is not local: use localhost, or an IP address of this node that is not link-local", quote(u.Hostname()))
+		return "", fmt.Errorf("the host %s is not local: use localhost, or an IP address of this node that is not link-local", wording.Quote(u.Hostname()))
 	}
 	return u.String(), nil
 }

@@ -5,7 +5,7 @@ profiles: [kubernetes]
 rules:
   # Here 2381 is a peer port, not etcd's metrics.
   - name: etcd
-    ports: [2380-2381, 2383, 4001-4004]
+    ports: [2381, 2383, 4001-4004]
     allow: [nodes, control-plane]
     needsListedMembers: true
   # Both a metrics port and the peer port of Cilium's etcd.

@@ -1,16 +1,23 @@
-package policy
+package config_test
 
 import (
 	"errors"
 	"io/fs"
 	"strings"
 	"testing"
+
+	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+	"portguard/internal/policy/policytest"
 )
 
-const aRule = "rules: [{name: a, ports: 1, allow: []}]\n"
+const (
+	v1    = "version: 1\n"
+	aRule = "rules: [{name: a, ports: 1, allow: []}]\n"
+)
 
 func TestAllMistakesComeAtOnceInOrder(t *testing.T) {
-	wantProblems(t, mistakesOf(t, `version: 1
+	policytest.WantProblems(t, mistakesOf(t, `version: 1
 mdoe: audit
 zones:
   office: [10.0.0.0/33, 010.0.0.1]
@@ -22,7 +29,7 @@ rules:
   - name: a
     ports: [23]
 profiles: [kuberntes]
-`, files{"lab.txt": "10.0.0.1\n\n  10.0.0.256 # typo\n"}),
+`, policytest.Files{"lab.txt": "10.0.0.1\n\n  10.0.0.256 # typo\n"}),
 		`c.yaml:2:1: unknown key "mdoe": did you mean "mode"?`,
 		`c.yaml:4:12: bad address "10.0.0.0/33": the prefix length is a decimal number from 0 to 32`,
 		`c.yaml:4:25: bad address "010.0.0.1": ...octal: did you mean 10.0.0.1?`,
@@ -40,7 +47,7 @@ func eachIsOneMistake(t *testing.T, template string, cases map[string]string) {
 	t.Helper()
 	for text, want := range cases {
 		t.Run(text, func(t *testing.T) {
-			wantProblems(t, mistakesOf(t, strings.Replace(template, "@", text, 1), nil), want)
+			policytest.WantProblems(t, mistakesOf(t, strings.Replace(template, "@", text, 1), nil), want)
 		})
 	}
 }
@@ -65,6 +72,8 @@ func TestMistakesInTheDocument(t *testing.T) {
 		v1 + "interfaces: [*]":          "2:...quote a value that starts with *",
 		v1 + "rules: &r [*r]":           "2:12: the alias *r is inside its own anchor",
 		v1 + "zones: &z {<<: *z}":       "the alias *z is inside its own anchor",
+		"v\x00e\x00r\x00":               "UTF-16 without a byte order mark: save it as UTF-8",
+		"\x00v\x00e\x00r":               "UTF-16 without a byte order mark: save it as UTF-8",
 		v1 + aRule + "\x00\x00":         "NUL bytes",
 		`{"version": 1, "version": 1, "mode": "disabled"}`: `1:16: the key "version" is repeated`,
 	})
@@ -168,7 +177,7 @@ func TestMistakesInRules(t *testing.T) {
 		`name: "a\nb", allow: []`:                          "control character",
 		`name: "a\u202eb", allow: []`:                      "control character",
 		"name: caf\xe9, allow: []":                         "not valid UTF-8",
-		"name: " + HiddenPorts + ", allow: []":             "reserved",
+		"name: " + policy.HiddenPorts + ", allow: []":      "reserved",
 		"name: " + strings.Repeat("é", 32) + ", allow: []": "longer than 63 bytes",
 	})
 	eachIsOneMistake(t, v1+"rules:\n- name: a\n  ports: 1\n  allow: []\n  onNodes: @", map[string]string{
@@ -218,10 +227,20 @@ func TestMistakesInHealthChecks(t *testing.T) {
 }
 
 func TestAMissingZoneFileIsNotAMissingPolicy(t *testing.T) {
-	if _, err := Read(t.TempDir() + "/none.yaml"); !errors.Is(err, fs.ErrNotExist) {
+	if _, err := config.Read(t.TempDir() + "/none.yaml"); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("a missing policy gave %v", err)
 	}
 	if err := mistakesOf(t, v1+aRule+"zones: {a: {files: none.txt}}", nil); errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("%v would be taken for a missing policy", err)
 	}
+}
+
+func mistakesOf(t *testing.T, text string, directory policytest.Files) policy.Problems {
+	t.Helper()
+	p, err := config.Parse("c.yaml", []byte(text), directory.Read)
+	problems, ok := errors.AsType[policy.Problems](err)
+	if !ok || p != nil {
+		t.Fatalf("got %v, %v; want mistakes", p, err)
+	}
+	return problems
 }

@@ -1,4 +1,4 @@
-package policy
+package config
 
 import (
 	"bytes"
@@ -13,6 +13,7 @@ import (
 	"unicode"
 
 	utf "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // ReadFile reads a regular file of at most MaxZoneFileBytes. It never waits on a pipe or a device.
@@ -55,32 +56,16 @@ func tooLarge(limit int64) error {
 	return fmt.Errorf("the file is larger than the limit of %d MiB: %s", limit>>20, way)
 }
 
-const byteOrderMark = "\ufeff"
-
 // decodeText returns raw as UTF-8 with no byte order mark, and with every line ending in LF.
 func decodeText(raw []byte) (string, error) {
-	if order, ok := utf16Order(raw); ok {
-		var err error
-		if raw, err = utf.UTF16(order, utf.UseBOM).NewDecoder().Bytes(raw); err != nil {
-			return "", fmt.Errorf("the file is not valid UTF-16: save it as UTF-8: %w", err)
-		}
+	raw, _, err := transform.Bytes(utf.BOMOverride(transform.Nop), raw)
+	if err != nil {
+		return "", fmt.Errorf("the file cannot be decoded: save it as UTF-8: %w", err)
 	}
 	if bytes.IndexByte(raw, 0) >= 0 {
-		return "", errors.New("the file holds NUL bytes, so it is damaged or not text: save it as UTF-8")
+		return "", errors.New("the file holds NUL bytes, so it is damaged, not text, or UTF-16 without a byte order mark: save it as UTF-8")
 	}
-	text := strings.TrimPrefix(string(raw), byteOrderMark)
-	return strings.ReplaceAll(strings.ReplaceAll(text, "\r\n", "\n"), "\r", "\n"), nil
-}
-
-// utf16Order recognises UTF-16 by its byte order mark, or by the zero half of a first ASCII character.
-func utf16Order(raw []byte) (utf.Endianness, bool) {
-	switch {
-	case len(raw) < 2:
-		return utf.LittleEndian, false
-	case raw[0] == 0xfe && raw[1] == 0xff, raw[0] == 0 && raw[1] != 0:
-		return utf.BigEndian, true
-	}
-	return utf.LittleEndian, raw[0] == 0xff && raw[1] == 0xfe || raw[0] != 0 && raw[1] == 0
+	return strings.ReplaceAll(strings.ReplaceAll(string(raw), "\r\n", "\n"), "\r", "\n"), nil
 }
 
 // isBlank also covers the invisible characters that come with pasted text and joined files.

@@ -1,4 +1,4 @@
-package policy
+package config
 
 import (
 	"errors"
@@ -9,29 +9,32 @@ import (
 	"strings"
 	"unicode"
 
+	"portguard/internal/policy"
+	"portguard/internal/wording"
+
 	"go.yaml.in/yaml/v4"
 )
 
 // topLevel returns the file's top-level values, or nil if nothing more can be said about the file.
-func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, Position) {
+func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, policy.Position) {
 	root := r.document(text)
 	if root == nil {
-		return nil, Position{}
+		return nil, policy.Position{}
 	}
 	// A newer format has keys of its own, and complaints about those would mislead.
 	for _, p := range (&reader{}).pairs(root, "") {
 		if version, err := strconv.Atoi(trim(p.value.Value)); p.key.text == "version" && err == nil && version > Version {
-			r.failf(r.at(p.value), "version %d is newer than this portguard, which reads version %d: upgrade portguard", version, Version)
-			return nil, Position{}
+			r.Failf(r.at(p.value), "version %d is newer than this portguard, which reads version %d: upgrade portguard", version, Version)
+			return nil, policy.Position{}
 		}
 	}
 	fields := r.fields(root, "a policy", "version", "mode", "fastPath", "fallback", "interfaces", "labels",
 		"zones", "rules", "profiles", "kubernetes", "healthChecks")
 	if root.Kind != yaml.MappingNode {
-		return nil, Position{}
+		return nil, policy.Position{}
 	}
 	if fields["version"] == nil {
-		r.failf(r.at(root), "the policy has no version: add `version: %d`", Version)
+		r.Failf(r.at(root), "the policy has no version: add `version: %d`", Version)
 	}
 	value(r, fields["version"], "version", "", func(text string) (string, error) {
 		return parseChoice("version", text, strconv.Itoa(Version))
@@ -40,41 +43,30 @@ func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, Position) {
 }
 
 // policy reads and checks a whole policy file.
-func (r *reader) policy(text []byte) (*Policy, error) {
+func (r *reader) read(text []byte) (*policy.Policy, error) {
 	fields, start := r.topLevel(text)
 	if fields == nil {
-		return nil, r.err()
+		return nil, r.Err()
 	}
-	p := &Policy{
-		Mode:         value(r, fields["mode"], "mode", Enforce, ParseMode),
-		FastPath:     value(r, fields["fastPath"], "fastPath", TC, ParseFastPath),
-		Fallback:     value(r, fields["fallback"], "fallback", Nftables, ParseFallback),
+	p := &policy.Policy{
+		Mode:         value(r, fields["mode"], "mode", policy.Enforce, ParseMode),
+		FastPath:     value(r, fields["fastPath"], "fastPath", policy.TC, ParseFastPath),
+		Fallback:     value(r, fields["fallback"], "fallback", policy.Nftables, ParseFallback),
 		Interfaces:   r.interfaces(fields["interfaces"], "interfaces", checkPattern),
 		Labels:       r.labels(fields["labels"], "labels"),
 		Kubernetes:   r.kubernetes(fields["kubernetes"]),
 		HealthChecks: r.healthChecks(fields["healthChecks"]),
-		start:        start,
-		derived:      &derivedSets{},
+		Start:        start,
 	}
-	p.zones = r.zones(fields["zones"], p.Kubernetes)
+	if n := fields["fallback"]; n != nil {
+		p.FallbackAt = r.at(n)
+	}
+	p.Zones = r.zones(fields["zones"], p.Kubernetes)
 	p.Files = r.zoneFiles.paths
-	before := r.failures
-	p.rules = slices.Concat(r.rules(fields["rules"]), r.profileRules(fields["profiles"]))
-	if p.Mode != Disabled {
-		if r.failures == before {
-			r.checkHasRules(p)
-		}
-		if n := fields["fallback"]; n != nil {
-			r.checkHasLayer(p, r.at(n))
-		}
-		r.checkZonesResolve(p)
-	}
-	r.checkRules(p)
-	if err := r.err(); err != nil {
+	p.Rules = slices.Concat(r.rules(fields["rules"]), r.profileRules(fields["profiles"]))
+	if err := p.Check(&r.Findings); err != nil {
 		return nil, err
 	}
-	r.advise(p)
-	p.Warnings = inTextOrder(r.warnings)
 	return p, nil
 }
 
@@ -92,7 +84,7 @@ func (r *reader) interfaces(n *yaml.Node, what string, check func(string) error)
 	var names []string
 	for _, w := range r.words(n, what) {
 		if err := check(w.text); err != nil {
-			r.failf(w.at, "%s in %s: %v", quote(w.text), what, err)
+			r.Failf(w.at, "%s in %s: %v", wording.Quote(w.text), what, err)
 			continue
 		}
 		names = append(names, w.text)

@@ -1,0 +1,53 @@
+package config_test
+
+import (
+	"errors"
+	"slices"
+	"testing"
+
+	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+	"portguard/internal/policy/policytest"
+)
+
+func FuzzParse(f *testing.F) {
+	f.Add(plainPolicy, "")
+	f.Add(bigPolicy, "10.0.0.0/8 # a\r\n::ffff:1.2.3.4, fd00::1-fd00::9")
+	f.Add(v1+"kubernetes: true\nlabels: a=b\nzones: {cluster: &c {via: 'e*', except: '::/1'}, pods: {<<: *c, fromNodes: 'a in (b)'}}"+"\nrules: [{name: a, ports: 1, allow: cluster}, {name: b, ports: 2, allow: pods}]", "")
+	f.Add(`{"version": 1, "mode": "disabled", "healthChecks": [{"name": "a", "url": "https://[::1]:1/"}]}`, "\xff\xfe1\x00")
+	for _, profile := range config.Profiles() {
+		f.Add(string(profile.Text)+"zones: {nodes: 10.0.0.0/24, pods: 10.244.0.0/16}", "")
+	}
+	f.Fuzz(func(t *testing.T, text, zoneFile string) {
+		p, err := config.Parse("c.yaml", []byte(text), func(string) ([]byte, error) { return []byte(zoneFile), nil })
+		if err != nil {
+			problems, _ := errors.AsType[policy.Problems](err)
+			if len(problems) == 0 || problems[0].Line < 1 || problems[0].Column < 1 {
+				t.Fatalf("a mistake without a position: %v", err)
+			}
+			return
+		}
+		for _, facts := range []policy.Facts{{}, policytest.KnownCluster()} {
+			checkInvariants(t, policytest.MustCompile(t, p, facts))
+		}
+	})
+}
+
+// checkInvariants checks what the layers rely on.
+func checkInvariants(t *testing.T, rs *policy.Ruleset) {
+	t.Helper()
+	var decided policy.PortSet
+	used := map[string]bool{}
+	for _, rule := range rs.Rules {
+		if len(decided.Intersect(rule.Ports)) > 0 || !slices.Equal(policy.NewPortSet(rule.Ports), rule.Ports) {
+			t.Errorf("the ports of %q overlap or are not sorted: %v", rule.Name, rule.Ports)
+		}
+		decided = policy.NewPortSet(decided, rule.Ports)
+		for _, i := range rule.IPSets {
+			used[rs.IPSets[i].Name] = true
+		}
+	}
+	if len(used) != len(rs.IPSets) || len(rs.RuleNames()) != len(rs.Rules)+1 {
+		t.Errorf("a source is unused, or a name is repeated: %+v", rs)
+	}
+}

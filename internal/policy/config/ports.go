@@ -1,0 +1,104 @@
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"portguard/internal/policy"
+	"portguard/internal/wording"
+)
+
+// ParsePorts reads one entry of a rule's ports: 10250, 53/udp, tcp/2379-2381, 2379:2381 or ip-proto-4.
+func ParsePorts(text string) (policy.PortRange, error) {
+	ports, err := parsePorts(strings.ToLower(trim(text)))
+	if err != nil {
+		return policy.PortRange{}, fmt.Errorf("bad port %s: %w", wording.Quote(text), err)
+	}
+	return ports, nil
+}
+
+// protocolNumbers turns the names that people try into a hint.
+var protocolNumbers = map[string]policy.Protocol{"icmp": 1, "igmp": 2, "ipip": 4, "gre": 47, "esp": 50, "ah": 51, "ospf": 89, "vrrp": 112}
+
+func parsePorts(text string) (policy.PortRange, error) {
+	if number, ok := strings.CutPrefix(text, "ip-proto-"); ok {
+		return parseWholeProtocol(number)
+	}
+	if protocol, ok := protocolNumbers[text]; ok {
+		return policy.PortRange{}, fmt.Errorf("a whole protocol goes by its number: did you mean %s?", protocol)
+	}
+	numbers, name, hasProtocol := strings.Cut(text, "/")
+	switch {
+	case !hasProtocol && startsWithLetter(text):
+		return policy.PortRange{}, errors.New("write a number or a range, such as 10250, 53/udp or 2379-2381/tcp")
+	case !hasProtocol:
+		name = policy.TCP.String()
+	case startsWithLetter(numbers) && !startsWithLetter(trim(name)):
+		numbers, name = name, numbers
+	}
+	protocols := map[string]policy.Protocol{"tcp": policy.TCP, "udp": policy.UDP, "sctp": policy.SCTP}
+	protocol, ok := protocols[trim(name)]
+	if !ok {
+		return policy.PortRange{}, errors.New(wording.Unknown("protocol", trim(name), []string{"tcp", "udp", "sctp"}))
+	}
+	from, to, _ := cutRange(numbers, "-:\u2013")
+	first, firstErr := parseDecimal(trim(from), "a port", 1, math.MaxUint16)
+	last, lastErr := parseDecimal(trim(to), "a port", 1, math.MaxUint16)
+	if err := cmp.Or(firstErr, lastErr); err != nil {
+		return policy.PortRange{}, err
+	}
+	if last < first {
+		return policy.PortRange{}, fmt.Errorf("the range runs backwards: did you mean %d-%d?", last, first)
+	}
+	return policy.PortRange{Protocol: protocol, First: uint16(first), Last: uint16(last)}, nil
+}
+
+func parseWholeProtocol(text string) (policy.PortRange, error) {
+	number, err := parseDecimal(text, "a protocol", 0, math.MaxUint8)
+	if err != nil {
+		return policy.PortRange{}, err
+	}
+	protocol := policy.Protocol(number)
+	switch protocol {
+	case policy.TCP, policy.UDP, policy.SCTP:
+		return policy.PortRange{}, fmt.Errorf("that is %s, which has ports: write 1-65535/%[1]s for all of them", protocol)
+	case 58:
+		return policy.PortRange{}, errors.New("that is ICMPv6, without which IPv6 stops working: remove it")
+	case 0, 43, 44, 60:
+		return policy.PortRange{}, errors.New("that is an IPv6 extension header, not a protocol: name the protocol behind it")
+	}
+	return policy.PortRange{Protocol: protocol}, nil
+}
+
+func startsWithLetter(text string) bool {
+	first, _ := utf8.DecodeRuneInString(text)
+	return unicode.IsLetter(first)
+}
+
+// cutRange splits text at the first of the separators. A single value is both ends.
+func cutRange(text, separators string) (from, to string, isRange bool) {
+	i := strings.IndexAny(text, separators)
+	if i < 0 {
+		return text, text, false
+	}
+	_, width := utf8.DecodeRuneInString(text[i:])
+	return text[:i], text[i+width:], true
+}
+
+// parseDecimal takes plain digits only, since programs disagree on what 010 and 0x10 mean.
+func parseDecimal(text, what string, lowest, highest int) (int, error) {
+	number, err := strconv.Atoi(text)
+	switch {
+	case err != nil || text[0] == '+' || text[0] == '-' || number < lowest || number > highest:
+		return 0, fmt.Errorf("%s is a decimal number from %d to %d", what, lowest, highest)
+	case len(text) > 1 && text[0] == '0':
+		return 0, fmt.Errorf("some programs read leading zeros as octal: did you mean %d?", number)
+	}
+	return number, nil
+}

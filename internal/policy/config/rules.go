@@ -1,0 +1,100 @@
+package config
+
+import (
+	"slices"
+	"strings"
+	"unicode"
+
+	"portguard/internal/policy"
+	"portguard/internal/wording"
+
+	"go.yaml.in/yaml/v4"
+)
+
+func (r *reader) rules(n *yaml.Node) []*policy.RuleSpec {
+	var rules []*policy.RuleSpec
+	for i, item := range items(n) {
+		if i > policy.MaxRules {
+			break // Check reports the first rule beyond the limit
+		}
+		if item.Kind != yaml.MappingNode {
+			r.Failf(r.at(item), "a rule must be a mapping, such as {name: kubelet, ports: [10250], allow: [cluster]}")
+			continue
+		}
+		rules = append(rules, r.rule(item))
+	}
+	return rules
+}
+
+func (r *reader) rule(n *yaml.Node) *policy.RuleSpec {
+	fields := r.fields(n, "a rule", "name", "ports", "allow", "mode", "onNodes", "needsListedMembers")
+	ru := &policy.RuleSpec{
+		At:    r.at(n),
+		Name:  r.ruleName(fields["name"], r.at(n)),
+		Ports: r.ports(fields["ports"], r.at(n)),
+		Mode: value(r, fields["mode"], "mode", policy.Enforce, func(text string) (policy.Mode, error) {
+			return parseChoice("rule mode", text, policy.Enforce, policy.Audit)
+		}),
+		NeedsListedMembers: value(r, fields["needsListedMembers"], "needsListedMembers", false, parseBool),
+	}
+	if isNull(fields["allow"]) {
+		r.Failf(ru.At, "the rule has no `allow`: list zones or addresses, or write [] for localhost only, or [any] for everyone")
+	}
+	r.allow(ru, fields["allow"])
+	if n := fields["onNodes"]; n != nil {
+		_, ru.OnNodes = r.selector(n, "onNodes")
+	}
+	return ru
+}
+
+func (r *reader) ruleName(n *yaml.Node, ruleAt policy.Position) string {
+	if n == nil {
+		r.Failf(ruleAt, "the rule has no `name`: give it one, under which its packets are counted")
+		return ""
+	}
+	w, _ := r.text(n, "name")
+	switch {
+	case len(w.text) > MaxNameBytes:
+		r.Failf(w.at, "the name %s is longer than %d bytes: shorten it", wording.Quote(w.text), MaxNameBytes)
+	case strings.ContainsFunc(w.text, func(c rune) bool { return unicode.In(c, unicode.Cc, unicode.Zl, unicode.Zp, unicode.Bidi_Control) }):
+		r.Failf(w.at, "the name %s holds a control character: remove it", wording.Quote(w.text))
+	case w.text == policy.HiddenPorts:
+		r.Failf(w.at, "the name %q is reserved for packets that hide their ports: choose another", w.text)
+	}
+	return w.text
+}
+
+func (r *reader) ports(n *yaml.Node, ruleAt policy.Position) policy.PortSet {
+	before := r.Failures
+	var ranges []policy.PortRange
+	for _, w := range r.words(n, "ports") {
+		if ports, err := ParsePorts(w.text); err == nil {
+			ranges = append(ranges, ports)
+		} else if r.Failf(w.at, "%v", err); r.Exhausted() {
+			break
+		}
+	}
+	if r.Failures > before {
+		return nil // part of a list could make the rule seem hidden by an earlier one
+	}
+	if len(ranges) == 0 {
+		r.Failf(ruleAt, "the rule has no `ports`, so it can never match: list some, such as [10250, 53/udp]")
+	}
+	return policy.NewPortSet(ranges)
+}
+
+func (r *reader) allow(ru *policy.RuleSpec, n *yaml.Node) {
+	var addresses []word
+	for _, w := range r.words(n, "allow") {
+		ru.Allow = append(ru.Allow, w.text)
+		switch {
+		case w.text == policy.ZoneAny:
+			ru.Public = true
+		case looksLikeAddress(w.text):
+			addresses = append(addresses, w)
+		case len(ru.Zones) <= MaxZones+policy.MaxFindings && !slices.ContainsFunc(ru.Zones, func(z policy.ZoneRef) bool { return z.Name == w.text }):
+			ru.Zones = append(ru.Zones, policy.ZoneRef{Name: w.text, At: w.at})
+		}
+	}
+	ru.Inline = r.addresses(addresses)
+}
