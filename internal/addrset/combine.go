@@ -6,10 +6,10 @@ import (
 )
 
 // Builder collects addresses in any order, with any overlap. The zero value is ready.
-type Builder struct{ spans [2][]Span }
+type Builder struct{ ranges [2][]Range }
 
 // Grow makes room for n more entries of a family.
-func (b *Builder) Grow(f Family, n int) { b.spans[f] = slices.Grow(b.spans[f], n) }
+func (b *Builder) Grow(f Family, n int) { b.ranges[f] = slices.Grow(b.ranges[f], n) }
 
 // AddAddr adds one address.
 func (b *Builder) AddAddr(ip netip.Addr) { b.AddRange(ip, ip) }
@@ -17,43 +17,43 @@ func (b *Builder) AddAddr(ip netip.Addr) { b.AddRange(ip, ip) }
 // AddPrefix adds a valid prefix; host bits are ignored.
 func (b *Builder) AddPrefix(p netip.Prefix) {
 	first, family := Number(p.Masked().Addr())
-	b.spans[family] = append(b.spans[family], Span{first, first.withLowBits(p.Addr().BitLen() - p.Bits())})
+	b.ranges[family] = append(b.ranges[family], Range{first, first.withLowBits(p.Addr().BitLen() - p.Bits())})
 }
 
 // AddRange adds first to last, which are of one family and in order.
 func (b *Builder) AddRange(first, last netip.Addr) {
 	from, family := Number(first)
 	to, _ := Number(last)
-	b.spans[family] = append(b.spans[family], Span{from, to})
+	b.ranges[family] = append(b.ranges[family], Range{from, to})
 }
 
 // Set returns what was added and empties the builder.
 func (b *Builder) Set() Set {
-	var merged [2][]Span
-	for family, spans := range b.spans {
-		slices.SortFunc(spans, func(x, y Span) int { return x.First.Compare(y.First) })
-		merged[family] = spans[:0]
-		for _, span := range spans {
-			merged[family] = appendMerged(merged[family], span)
+	var merged [2][]Range
+	for family, ranges := range b.ranges {
+		slices.SortFunc(ranges, func(x, y Range) int { return x.First.Compare(y.First) })
+		merged[family] = ranges[:0]
+		for _, r := range ranges {
+			merged[family] = appendMerged(merged[family], r)
 		}
 	}
 	*b = Builder{}
 	return newSet(merged)
 }
 
-// appendMerged adds a span that starts no earlier than the last one.
-func appendMerged(spans []Span, next Span) []Span {
-	if len(spans) == 0 {
-		return append(spans, next)
+// appendMerged adds a range that starts no earlier than the last one.
+func appendMerged(ranges []Range, next Range) []Range {
+	if len(ranges) == 0 {
+		return append(ranges, next)
 	}
-	last := &spans[len(spans)-1].Last
+	last := &ranges[len(ranges)-1].Last
 	if last.Less(next.First) && last.Next() != next.First {
-		return append(spans, next)
+		return append(ranges, next)
 	}
 	if last.Less(next.Last) {
 		*last = next.Last
 	}
-	return spans
+	return ranges
 }
 
 // Union returns the addresses that are in either set.
@@ -64,10 +64,10 @@ func (s Set) Union(other Set) Set {
 	case s.IsEmpty():
 		return other
 	}
-	var merged [2][]Span
+	var merged [2][]Range
 	for family := range merged {
-		a, b := s.spans[family], other.spans[family]
-		out := make([]Span, 0, len(a)+len(b))
+		a, b := s.ranges[family], other.ranges[family]
+		out := make([]Range, 0, len(a)+len(b))
 		for len(a)+len(b) > 0 {
 			if len(a) == 0 || len(b) > 0 && b[0].First.Less(a[0].First) {
 				a, b = b, a
@@ -84,33 +84,33 @@ func (s Set) Without(other Set) Set {
 	if other.IsEmpty() {
 		return s
 	}
-	return newSet([2][]Span{
-		IPv4: subtract(s.spans[IPv4], other.spans[IPv4]),
-		IPv6: subtract(s.spans[IPv6], other.spans[IPv6]),
+	return newSet([2][]Range{
+		IPv4: subtract(s.ranges[IPv4], other.ranges[IPv4]),
+		IPv6: subtract(s.ranges[IPv6], other.ranges[IPv6]),
 	})
 }
 
 // Intersect returns the addresses that are in both sets.
 func (s Set) Intersect(other Set) Set { return s.Without(s.Without(other)) }
 
-func subtract(spans, holes []Span) []Span {
-	var out []Span
-nextSpan:
-	for _, span := range spans {
-		for ; len(holes) > 0 && !span.Last.Less(holes[0].First); holes = holes[1:] {
+func subtract(ranges, holes []Range) []Range {
+	var out []Range
+nextRange:
+	for _, r := range ranges {
+		for ; len(holes) > 0 && !r.Last.Less(holes[0].First); holes = holes[1:] {
 			hole := holes[0]
-			if hole.Last.Less(span.First) {
+			if hole.Last.Less(r.First) {
 				continue
 			}
-			if span.First.Less(hole.First) {
-				out = append(out, Span{span.First, hole.First.Prev()})
+			if r.First.Less(hole.First) {
+				out = append(out, Range{r.First, hole.First.Prev()})
 			}
-			if !hole.Last.Less(span.Last) {
-				continue nextSpan // the same hole may reach into the next span
+			if !hole.Last.Less(r.Last) {
+				continue nextRange // the same hole may reach into the next range
 			}
-			span.First = hole.Last.Next()
+			r.First = hole.Last.Next()
 		}
-		out = append(out, span)
+		out = append(out, r)
 	}
 	return out
 }

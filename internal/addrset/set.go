@@ -1,4 +1,4 @@
-// Package addrset holds sets of IP addresses as sorted, disjoint spans: the one
+// Package addrset holds sets of IP addresses as sorted, disjoint ranges: the one
 // form from which the reference verdict and both kernel layers work.
 package addrset
 
@@ -14,17 +14,17 @@ import (
 	"go4.org/netipx"
 )
 
-// Span is a run of addresses that includes both ends.
-type Span struct{ First, Last Addr }
+// Range is a run of addresses that includes both ends.
+type Range struct{ First, Last Addr }
 
 // Set is an immutable set of addresses. The zero value is empty.
 type Set struct {
-	spans  [2][]Span
+	ranges [2][]Range
 	digest func() [sha256.Size]byte
 }
 
-func newSet(spans [2][]Span) Set {
-	return Set{spans: spans, digest: sync.OnceValue(func() [sha256.Size]byte { return digestOf(spans) })}
+func newSet(ranges [2][]Range) Set {
+	return Set{ranges: ranges, digest: sync.OnceValue(func() [sha256.Size]byte { return digestOf(ranges) })}
 }
 
 // Of returns the set of the given prefixes.
@@ -36,11 +36,20 @@ func Of(prefixes ...netip.Prefix) Set {
 	return b.Set()
 }
 
-// Spans returns one family's spans in ascending order. No two touch. Callers must not change them.
-func (s Set) Spans(f Family) []Span { return s.spans[f] }
+// MustParse returns the set of CIDRs that are constants of the program.
+func MustParse(cidrs ...string) Set {
+	var b Builder
+	for _, cidr := range cidrs {
+		b.AddPrefix(netip.MustParsePrefix(cidr))
+	}
+	return b.Set()
+}
 
-// Len returns the number of spans in both families.
-func (s Set) Len() int { return len(s.spans[IPv4]) + len(s.spans[IPv6]) }
+// RangesOf returns one family's ranges in ascending order. No two touch. Callers must not change them.
+func (s Set) RangesOf(f Family) []Range { return s.ranges[f] }
+
+// Len returns the number of ranges in both families.
+func (s Set) Len() int { return len(s.ranges[IPv4]) + len(s.ranges[IPv6]) }
 
 // IsEmpty reports whether the set has no address.
 func (s Set) IsEmpty() bool { return s.Len() == 0 }
@@ -51,22 +60,22 @@ func (s Set) Contains(ip netip.Addr) bool {
 		return false
 	}
 	addr, family := Number(ip)
-	spans := s.spans[family]
-	i := sort.Search(len(spans), func(i int) bool { return !spans[i].Last.Less(addr) })
-	return i < len(spans) && !addr.Less(spans[i].First)
+	ranges := s.ranges[family]
+	i := sort.Search(len(ranges), func(i int) bool { return !ranges[i].Last.Less(addr) })
+	return i < len(ranges) && !addr.Less(ranges[i].First)
 }
 
 // Equal reports whether both sets hold the same addresses.
 func (s Set) Equal(other Set) bool {
-	return slices.Equal(s.spans[IPv4], other.spans[IPv4]) && slices.Equal(s.spans[IPv6], other.spans[IPv6])
+	return slices.Equal(s.ranges[IPv4], other.ranges[IPv4]) && slices.Equal(s.ranges[IPv6], other.ranges[IPv6])
 }
 
-// Ranges yields the first and last address of each span, IPv4 first.
+// Ranges yields the first and last address of each range, IPv4 first.
 func (s Set) Ranges() iter.Seq2[netip.Addr, netip.Addr] {
 	return func(yield func(first, last netip.Addr) bool) {
 		for _, family := range Families {
-			for _, span := range s.spans[family] {
-				if !yield(span.First.IP(family), span.Last.IP(family)) {
+			for _, r := range s.ranges[family] {
+				if !yield(r.First.IP(family), r.Last.IP(family)) {
 					return
 				}
 			}
@@ -90,21 +99,21 @@ func (s Set) Prefixes() iter.Seq[netip.Prefix] {
 // Digest identifies the set's contents. It is computed once.
 func (s Set) Digest() [sha256.Size]byte {
 	if s.digest == nil {
-		return digestOf(s.spans)
+		return digestOf(s.ranges)
 	}
 	return s.digest()
 }
 
-func digestOf(families [2][]Span) [sha256.Size]byte {
-	const spansPerWrite = 512
+func digestOf(families [2][]Range) [sha256.Size]byte {
+	const rangesPerWrite = 512
 	hash := sha256.New()
 	var buf []byte
-	for _, spans := range families {
-		hash.Write(binary.BigEndian.AppendUint64(nil, uint64(len(spans))))
-		for chunk := range slices.Chunk(spans, spansPerWrite) {
+	for _, ranges := range families {
+		hash.Write(binary.BigEndian.AppendUint64(nil, uint64(len(ranges))))
+		for chunk := range slices.Chunk(ranges, rangesPerWrite) {
 			buf = buf[:0]
-			for _, span := range chunk {
-				for _, word := range [...]uint64{span.First.Hi, span.First.Lo, span.Last.Hi, span.Last.Lo} {
+			for _, r := range chunk {
+				for _, word := range [...]uint64{r.First.Hi, r.First.Lo, r.Last.Hi, r.Last.Lo} {
 					buf = binary.BigEndian.AppendUint64(buf, word)
 				}
 			}
@@ -113,3 +122,9 @@ func digestOf(families [2][]Span) [sha256.Size]byte {
 	}
 	return [sha256.Size]byte(hash.Sum(nil))
 }
+
+// Span is the old name of Range.
+type Span = Range
+
+// Spans is the old name of RangesOf.
+func (s Set) Spans(f Family) []Range { return s.RangesOf(f) }

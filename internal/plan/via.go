@@ -21,7 +21,7 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 	var warnings []policy.Problem
 	for i := range rs.IPSets {
 		source := &rs.IPSets[i]
-		trusted := source.Members.Intersect(host.PrivateRanges)
+		trusted := source.Members.Intersect(addrset.PrivateRanges)
 		var public, private []string
 		for _, link := range h.Interfaces {
 			if link.Loopback || link.PerPod || link.Name == host.ServiceLink || !source.CountsOn(link.Name) {
@@ -53,7 +53,7 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 // publicAddress finds a public address on the link, of an IP version that trusted has.
 func publicAddress(link host.Interface, trusted addrset.Set) (netip.Addr, bool) {
 	for _, prefix := range link.Addresses {
-		if _, family := addrset.Number(prefix.Addr()); host.IsPublic(prefix.Addr()) && len(trusted.Spans(family)) > 0 {
+		if _, family := addrset.Number(prefix.Addr()); addrset.IsPublic(prefix.Addr()) && len(trusted.RangesOf(family)) > 0 {
 			return prefix.Addr(), true
 		}
 	}

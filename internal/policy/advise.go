@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"net/netip"
 	"slices"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -12,22 +11,14 @@ import (
 
 // loadBalancerZones holds the ranges from which the clouds' health checks come.
 var loadBalancerZones = map[string]addrset.Set{
-	ZoneGCPHealthChecks: mustSet("35.191.0.0/16", "130.211.0.0/22", "209.85.152.0/22", "209.85.204.0/22",
+	ZoneGCPHealthChecks: addrset.MustParse("35.191.0.0/16", "130.211.0.0/22", "209.85.152.0/22", "209.85.204.0/22",
 		"136.124.104.0/22", "136.124.108.0/22", "2600:2d00:1:b029::/64", "2600:2d00:1:1::/64",
 		"2600:1901:8001::/48", "2600:1904:7::/48", "2600:1904:8::/48"),
-	ZoneAzureHealthChecks: mustSet("168.63.129.16/32", "fe80::1234:5678:9abc/128"),
+	ZoneAzureHealthChecks: addrset.MustParse("168.63.129.16/32", "fe80::1234:5678:9abc/128"),
 }
 
 // healthPorts serve only health checks: portguard's own port, and kube-proxy's.
 var healthPorts = PortSet{{TCP, 9789, 9789}, {TCP, 10256, 10256}}
-
-func mustSet(prefixes ...string) addrset.Set {
-	var b addrset.Builder
-	for _, prefix := range prefixes {
-		b.AddPrefix(netip.MustParsePrefix(prefix))
-	}
-	return b.Set()
-}
 
 // advise warns of what a valid policy does that its author may not expect.
 func (f *Findings) advise(p *Policy) {

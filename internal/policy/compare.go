@@ -139,7 +139,7 @@ func (rs *Ruleset) setsOf(rule *Rule) []IPSet {
 	return sets
 }
 
-var everyone = mustSet("0.0.0.0/0", "::/0")
+var everyone = addrset.MustParse("0.0.0.0/0", "::/0")
 
 // passing returns everyone whom the rule, which may be nil, does not drop.
 func (rs *Ruleset) passing(rule *Rule) []IPSet {

@@ -110,7 +110,7 @@ func (p *Port) judge(l inventory.Listener, ports policy.PortRange, rs *policy.Ru
 
 // internet holds, for each IP version, all that an outsider's address can be.
 var internet = [2]addrset.Set{
-	addrset.IPv4: addrset.Of(netip.MustParsePrefix("0.0.0.0/0")).Without(host.PrivateRanges).Without(addrset.Of(
+	addrset.IPv4: addrset.Of(netip.MustParsePrefix("0.0.0.0/0")).Without(addrset.PrivateRanges).Without(addrset.Of(
 		netip.MustParsePrefix("0.0.0.0/8"), netip.MustParsePrefix("127.0.0.0/8"),
 		netip.MustParsePrefix("169.254.0.0/16"), netip.MustParsePrefix("224.0.0.0/3"))),
 	addrset.IPv6: addrset.Of(netip.MustParsePrefix("2000::/3")),

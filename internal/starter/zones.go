@@ -33,7 +33,7 @@ func (d *Draft) proposeZones(h *host.Snapshot, routes []host.Route) {
 			case !addr.IsGlobalUnicast():
 			case carriesPods(&link):
 				pods = append(pods, sighted{prefix.Masked(), "the subnet of " + name})
-			case host.IsPublic(addr): // At a hosting company, the neighbours are strangers.
+			case addrset.IsPublic(addr): // At a hosting company, the neighbours are strangers.
 				nodes = append(nodes, sighted{netip.PrefixFrom(addr, addr.BitLen()),
 					"this host alone: the subnet of " + name + " is public, so add each other node"})
 			case prefix.IsSingleIP():
@@ -46,7 +46,7 @@ func (d *Draft) proposeZones(h *host.Snapshot, routes []host.Route) {
 	for _, route := range routes {
 		link := h.Interface(route.Interface)
 		switch {
-		case !addrset.Of(route.To).Without(host.PrivateRanges).IsEmpty():
+		case !addrset.Of(route.To).Without(addrset.PrivateRanges).IsEmpty():
 		case route.Blackhole:
 			routed = append(routed, sighted{route.To, "a blackhole route"})
 		case link != nil && carriesPods(link):
@@ -85,7 +85,7 @@ func itemsOf(networks []sighted, taken addrset.Set) ([]Item, addrset.Set) {
 // summarize replaces the many networks of one private range, such as a route to each node's pods, with one.
 func summarize(networks []sighted) []sighted {
 	const many = 8
-	for private := range host.PrivateRanges.Prefixes() {
+	for private := range addrset.PrivateRanges.Prefixes() {
 		inRange := func(n sighted) bool { return private.Contains(n.prefix.Addr()) }
 		var cover netip.Prefix
 		count := 0

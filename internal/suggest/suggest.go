@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"portguard/internal/host"
+	"portguard/internal/addrset"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
 )
@@ -100,7 +100,7 @@ func For(rs *policy.Ruleset, seen Seen, options Options) []Rule {
 func sourcesOf(sightings []layer.AuditedSource) []Source {
 	sources := make([]Source, len(sightings))
 	for i, s := range sightings {
-		sources[i] = Source{Address: s.Source, Public: host.IsPublic(s.Source), Packets: s.Packets, FirstSeen: s.First, LastSeen: s.Last}
+		sources[i] = Source{Address: s.Source, Public: addrset.IsPublic(s.Source), Packets: s.Packets, FirstSeen: s.First, LastSeen: s.Last}
 	}
 	slices.SortFunc(sources, func(a, b Source) int { return cmp.Or(cmp.Compare(b.Packets, a.Packets), a.Address.Compare(b.Address)) })
 	return sources

@@ -108,7 +108,7 @@ func TestOnlyRegularFilesOfBoundedSizeAreRead(t *testing.T) {
 	policytest.WantProblems(t, mistakesOf(t, v1+aRule+strings.Repeat("#", config.MaxPolicyBytes), nil), "limit of 8 MiB")
 }
 
-func firstSpan(set addrset.Set) *addrset.Span { return &set.Spans(addrset.IPv4)[0] }
+func firstRange(set addrset.Set) *addrset.Range { return &set.RangesOf(addrset.IPv4)[0] }
 
 func TestCacheParsesOnlyChangedFiles(t *testing.T) {
 	var cache config.Cache
@@ -125,7 +125,7 @@ func TestCacheParsesOnlyChangedFiles(t *testing.T) {
 		t.Fatal("a broken file was accepted")
 	}
 	again := read("10.0.0.1/8")
-	if firstSpan(first.Zones["big"].Members) != firstSpan(again.Zones["big"].Members) {
+	if firstRange(first.Zones["big"].Members) != firstRange(again.Zones["big"].Members) {
 		t.Error("an unchanged file was parsed again")
 	}
 	policytest.WantProblems(t, again.Warnings, "big.txt:1:1: ...host bits")
