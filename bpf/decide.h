@@ -9,22 +9,23 @@
 #include "parse.h"
 #include "reply.h"
 #include "report.h"
-#include "sources.h"
+#include "ipsets.h"
 #include "tables.h"
 
-#define PORTS_PER_PROTOCOL 65536
 #define RULES_PER_GROUP 16 // two short loops unroll to less code than one long one
 
 // Returns the rule's index plus one, or zero.
 static __always_inline __u8 rule_number_for(const struct packet *packet)
 {
 	__u32 place = bpf_ntohs(packet->destination_port);
-	if (packet->protocol == IPPROTO_UDP)
-		place += PORTS_PER_PROTOCOL;
+	if (packet->protocol == IPPROTO_TCP)
+		place += TCP_PORTS;
+	else if (packet->protocol == IPPROTO_UDP)
+		place += UDP_PORTS;
 	else if (packet->protocol == IPPROTO_SCTP)
-		place += 2 * PORTS_PER_PROTOCOL;
-	else if (packet->protocol != IPPROTO_TCP)
-		place = 3 * PORTS_PER_PROTOCOL + packet->protocol;
+		place += SCTP_PORTS;
+	else
+		place = PORTLESS + packet->protocol;
 
 	const __u64 *eight = element_at(&rule_numbers, place / 8);
 	return eight ? *eight >> (place % 8 * 8) : 0;
@@ -36,30 +37,30 @@ static __always_inline const struct interface *interface_of(const struct packet 
 	return interface ? interface : element_at(&interfaces, 0);
 }
 
-static __always_inline bool overlap(const struct source_mask *a, const struct source_mask *b)
+static __always_inline bool overlap(const struct ip_set_mask *a, const struct ip_set_mask *b)
 {
 	__u64 common = 0;
 #pragma unroll
-	for (int i = 0; i < SOURCE_MASK_WORDS; i++)
+	for (int i = 0; i < IP_SET_MASK_WORDS; i++)
 		common |= a->words[i] & b->words[i];
 	return common != 0;
 }
 
-// Whether a rule allows one of the sources, on the packet's interface.
-static __always_inline bool allows(const struct rule *rule, const struct source_mask *sources,
+// Whether a rule allows one of the IP sets, on the packet's interface.
+static __always_inline bool allows(const struct rule *rule, const struct ip_set_mask *sets,
 				   const struct packet *packet)
 {
-	if (!sources)
+	if (!sets)
 		return false;
-	if (!overlap(&rule->allowed, sources))
+	if (!overlap(&rule->allowed, sets))
 		return false;
 	if (!settings.uses_via)
 		return true;
 
-	struct source_mask common;
+	struct ip_set_mask common;
 #pragma unroll
-	for (int i = 0; i < SOURCE_MASK_WORDS; i++)
-		common.words[i] = rule->allowed.words[i] & sources->words[i];
+	for (int i = 0; i < IP_SET_MASK_WORDS; i++)
+		common.words[i] = rule->allowed.words[i] & sets->words[i];
 	const struct interface *interface = interface_of(packet);
 	if (!interface)
 		return false;
@@ -102,21 +103,21 @@ __noinline int is_for_this_node(const struct packet *packet)
 	return !interface || !interface->below_bridge;
 }
 
-__noinline int refuses(__u32 rule_index, const struct source_mask *sources,
+__noinline int refuses(__u32 rule_index, const struct ip_set_mask *sets,
 		       const struct packet *packet)
 {
 	const struct rule *rule = element_at(&rules, rule_index);
 	if (!rule || !packet)
 		return false;
-	return rule->enforces && !allows(rule, sources, packet);
+	return rule->enforces && !allows(rule, sets, packet);
 }
 
-__noinline int group_refuses(__u32 first, const struct source_mask *sources,
+__noinline int group_refuses(__u32 first, const struct ip_set_mask *sets,
 			     const struct packet *packet)
 {
 #pragma unroll
 	for (__u32 i = 0; i < RULES_PER_GROUP; i++) {
-		if (refuses(first + i, sources, packet))
+		if (refuses(first + i, sets, packet))
 			return true;
 	}
 	return false;
@@ -129,20 +130,13 @@ __noinline int must_drop_hidden(const struct packet *packet)
 	// With no IP header in reach, the packet may be for this node.
 	if (packet->ip_version && !is_for_this_node(packet))
 		return false;
-	const struct source_mask *sources = sources_of(packet);
+	const struct ip_set_mask *sets = ip_sets_of(packet);
 #pragma unroll
 	for (__u32 first = 0; first < MAX_RULES; first += RULES_PER_GROUP) {
-		if (group_refuses(first, sources, packet))
+		if (group_refuses(first, sets, packet))
 			return true;
 	}
 	return false;
-}
-
-// Does not return while there is a predecessor: its verdict stands.
-static __always_inline void defer_to_predecessor(void *ctx)
-{
-	if (settings.has_predecessor)
-		bpf_tail_call(ctx, &predecessor, 0);
 }
 
 static __always_inline bool must_drop_visible(void *ctx, enum hook hook,
@@ -160,15 +154,13 @@ static __always_inline bool must_drop_visible(void *ctx, enum hook hook,
 		if (!interface || !interface->audits)
 			return false;
 	}
-	if (allows(rule, sources_of(packet), packet))
+	if (allows(rule, ip_sets_of(packet), packet))
 		return false;
 	if (!is_plainly_for_this_node(packet) && !is_for_this_node(packet))
 		return false;
 
 	if (may_be_reply(ctx, hook, packet, settings.has_fallback && !audit))
 		return false;
-	if (!audit)
-		defer_to_predecessor(ctx);
 	report(hook, packet, rule->counter, audit);
 	return !audit;
 }
@@ -180,7 +172,6 @@ static __always_inline bool must_drop(void *ctx, enum hook hook, enum parsed par
 		return must_drop_visible(ctx, hook, packet);
 	if (parsed == PARSED_NOT_GUARDED || !must_drop_hidden(packet))
 		return false;
-	defer_to_predecessor(ctx);
 	report(hook, packet, settings.hidden_ports_counter, false);
 	return true;
 }

@@ -20,8 +20,7 @@ static __always_inline enum parsed parse_at_tc(struct __sk_buff *skb, struct pac
 {
 	const __u32 *ethernet = element_at(&ethernet_devices, packet->ifindex % SHORTCUT_SLOTS);
 	if (ethernet && *ethernet == packet->ifindex &&
-	    parse_plain((void *)(long)skb->data, (void *)(long)skb->data_end, skb->protocol,
-			packet))
+	    parse_plain((void *)(long)skb->data, (void *)(long)skb->data_end, packet))
 		return PARSED_VISIBLE;
 	enum parsed parsed = parse_skb(skb, packet);
 	if (!packet->cut_short)
@@ -62,7 +61,7 @@ int portguard_xdp(struct xdp_md *xdp)
 		return XDP_PASS;
 	struct packet packet = {.ifindex = xdp->ingress_ifindex};
 	enum parsed parsed = PARSED_VISIBLE;
-	if (!parse_plain(ethernet, end, ethernet->h_proto, &packet))
+	if (!parse_plain(ethernet, end, &packet))
 		parsed = parse_xdp(xdp, ethernet->h_proto, &packet);
 	return must_drop(xdp, HOOK_XDP, parsed, &packet) ? XDP_DROP : XDP_PASS;
 }

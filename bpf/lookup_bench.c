@@ -1,7 +1,7 @@
 // For test/bench only: the fast path's source lookup and the kernel's trie, each with no packet
 // to parse. Every run takes the next of `sources`, since repeating one flatters any structure.
 
-#include "sources.h"
+#include "ipsets.h"
 
 #define POOL_SIZE 65536
 
@@ -38,7 +38,7 @@ SEC("tc")
 int in_fast_path(void *ctx)
 {
 	struct packet packet = {.source = next_source(), .ip_version = ip_version};
-	const struct source_mask *mask = sources_of(&packet);
+	const struct ip_set_mask *mask = ip_sets_of(&packet);
 	members_found += mask && mask->words[0];
 	return 0;
 }

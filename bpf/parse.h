@@ -212,9 +212,13 @@ static __always_inline enum parsed parse(void *ctx, enum hook hook, __be16 ether
 
 // A shortcut for nearly all traffic: TCP or UDP straight after a plain IP header, in linear memory.
 // It spares the helper calls of parse, and returns false, changing nothing, for anything else.
-static __always_inline bool parse_plain(const void *frame, const void *end, __be16 ethertype,
-					struct packet *packet)
+static __always_inline bool parse_plain(const void *frame, const void *end, struct packet *packet)
 {
+	const struct ethhdr *ethernet = frame;
+	if (frame + ETHERNET_HEADER_SIZE > end)
+		return false;
+	// Not skb->protocol: a VLAN device with reorder_hdr off leaves its tag in the header.
+	__be16 ethertype = ethernet->h_proto;
 	const struct iphdr *ipv4 = frame + ETHERNET_HEADER_SIZE;
 	const struct ipv6hdr *ipv6 = frame + ETHERNET_HEADER_SIZE;
 	const __be16 *ports;

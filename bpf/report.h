@@ -62,13 +62,13 @@ struct {
 	__type(value, struct event_budget);
 } event_budgets SEC(".maps");
 
-struct sighting_key {
+struct audited_source_key {
 	__u64 rule;
 	struct address source;
 	__u64 ip_version;
 };
 
-struct sighting {
+struct audited_source {
 	__u64 packets;
 	__u64 first_boot_ns;
 	__u64 last_boot_ns;
@@ -77,9 +77,9 @@ struct sighting {
 struct {
 	__uint(type, BPF_MAP_TYPE_LRU_HASH);
 	__uint(max_entries, 16384);
-	__type(key, struct sighting_key);
-	__type(value, struct sighting);
-} sightings SEC(".maps");
+	__type(key, struct audited_source_key);
+	__type(value, struct audited_source);
+} audited_sources SEC(".maps");
 
 static __always_inline bool take_from_event_budget(void)
 {
@@ -121,18 +121,18 @@ static __always_inline void emit_event(enum hook hook, const struct packet *pack
 	__sync_lock_test_and_set(&event->sequence, sequence); // orders it after the stores above
 }
 
-static __always_inline void note_sighting(const struct packet *packet, __u64 rule)
+static __always_inline void note_audited_source(const struct packet *packet, __u64 rule)
 {
-	struct sighting_key key = {rule, packet->source, packet->ip_version};
+	struct audited_source_key key = {rule, packet->source, packet->ip_version};
 	__u64 now = bpf_ktime_get_boot_ns();
-	struct sighting *seen = bpf_map_lookup_elem(&sightings, &key);
+	struct audited_source *seen = bpf_map_lookup_elem(&audited_sources, &key);
 	if (seen) {
 		__sync_fetch_and_add(&seen->packets, 1);
 		seen->last_boot_ns = now;
 		return;
 	}
-	struct sighting first = {1, now, now};
-	bpf_map_update_elem(&sightings, &key, &first, BPF_NOEXIST);
+	struct audited_source first = {1, now, now};
+	bpf_map_update_elem(&audited_sources, &key, &first, BPF_NOEXIST);
 }
 
 __noinline int report(enum hook hook, const struct packet *packet, __u32 counter, int audited)
@@ -143,7 +143,7 @@ __noinline int report(enum hook hook, const struct packet *packet, __u32 counter
 	count->audited += audited;
 	count->dropped += 1 - audited;
 	if (audited)
-		note_sighting(packet, count->rule);
+		note_audited_source(packet, count->rule);
 	if (take_from_event_budget())
 		emit_event(hook, packet, count->rule, audited);
 	return 0;

@@ -33,6 +33,16 @@ func isPerPod(kind, name string) bool {
 }
 
 // readLinks leaves out RTEXT_FILTER_VF: with it, a NIC with many virtual functions overflows a message.
+// ReadInterfaces lists the interfaces alone, without their addresses.
+func ReadInterfaces() ([]Interface, error) {
+	socket, err := openRouteSocket()
+	if err != nil {
+		return nil, err
+	}
+	defer socket.close()
+	return readLinks(socket)
+}
+
 func readLinks(socket *routeSocket) ([]Interface, error) {
 	messages, err := socket.dump(unix.RTM_GETLINK,
 		nl.NewIfInfomsg(unix.AF_UNSPEC), nl.NewRtAttr(unix.IFLA_EXT_MASK, nl.Uint32Attr(skipStatistics)))

@@ -17,10 +17,8 @@ func (g *Guard) Apply(rs *policy.Ruleset, h *host.Snapshot) (Result, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	a := &application{Guard: g, want: layer.Want{Ruleset: rs, Host: h}}
-	err := g.do(func() (err error) {
-		if a.before, err = g.read(a.want); err != nil {
-			return err
-		}
+	err := g.do(func() error {
+		a.before = g.read(a.want)
 		if rs.Mode == policy.Disabled {
 			a.result.Reloaded, g.applied = a.before.present(), layer.Want{}
 			return g.eachLayer(layer.Layer.Remove)
@@ -46,14 +44,14 @@ type application struct {
 
 	hasTable  bool
 	madeTable bool
-	change    *fastpath.Change
+	tx        *fastpath.Transaction
 	noFast    error
 }
 
 func (a *application) run() error {
 	a.classify()
 	a.want.FastPathAudits = a.before.fast.Audits
-	a.hasTable, a.noTable = a.want.Ruleset.Fallback == policy.Nftables, nil
+	a.hasTable, a.noTable = a.want.Ruleset.Fallback == policy.Nftables && a.before.tableErr == nil, a.before.tableErr
 	// The program may leave packets to the table, and the table brings conntrack's module in.
 	if a.hasTable && !a.before.table.Present {
 		if err := a.applyTable(); err != nil {
@@ -84,7 +82,12 @@ func (a *application) classify() {
 			tableDamage = asGiven.Drift
 		}
 	}
-	a.result.Repairs = slices.Concat(a.before.fast.Drift, tableDamage)
+	if a.before.fastErr == nil {
+		a.result.Repairs = a.before.fast.Drift
+	}
+	if a.before.tableErr == nil {
+		a.result.Repairs = slices.Concat(a.result.Repairs, tableDamage)
+	}
 }
 
 func (a *application) step(name string) error {
@@ -108,17 +111,17 @@ func (a *application) applyTable() error {
 
 func (a *application) switchFastPath() (err error) {
 	a.want.FastPathAudits = nil
-	if a.want.Ruleset.FastPath == policy.NoFastPath {
+	if a.noFast = a.before.fastErr; a.noFast != nil || a.want.Ruleset.FastPath == policy.NoFastPath {
 		return nil
 	}
-	a.change, err = a.fast.Switch(a.want, a.hasTable, a.step)
+	a.tx, err = a.fast.Begin(a.want, a.hasTable, a.step)
 	// With no old policy to go back to, as at boot, the table alone is better than nothing.
 	if errors.Is(err, layer.ErrUnavailable) || err != nil && a.madeTable && !a.before.present() {
 		a.noFast = err
 		return nil
 	}
 	if err == nil {
-		a.want.FastPathAudits = a.change.Audits
+		a.want.FastPathAudits = a.tx.Audits
 	}
 	return err
 }
@@ -128,19 +131,23 @@ func (a *application) checkEnforced() error {
 	switch {
 	case a.hasTable:
 		return nil
-	case a.noFast != nil || a.noTable != nil && a.change == nil:
+	case a.noFast != nil || a.noTable != nil && a.tx == nil:
 		return fmt.Errorf("no layer can enforce the policy:\n%w", errors.Join(a.noFast, a.noTable))
-	case a.change == nil:
+	case a.tx == nil:
 		return errors.New("no layer is switched on: set fastPath to tc, or fallback to nftables")
-	case len(a.change.Unguarded) > 0 && a.change.Reloaded:
+	case len(a.tx.Unguarded) > 0 && a.tx.Reloaded:
 		return fmt.Errorf("there is no fallback, and %s; set fallback to nftables, or leave the interface out of `interfaces`",
-			a.change.Unguarded[0])
+			a.tx.Unguarded[0])
 	}
 	return nil
 }
 
 func (a *application) switchTable() error {
 	switch {
+	case a.madeTable:
+		// The table holds the policy already, and only has to learn where the fast path audits.
+		a.warn(a.applyTable())
+		return nil
 	case a.hasTable:
 		return a.applyTable()
 	case !a.before.table.Present:
@@ -153,8 +160,8 @@ func (a *application) switchTable() error {
 }
 
 func (a *application) undo() (err error) {
-	if a.change != nil {
-		err = a.change.Undo()
+	if a.tx != nil {
+		err = a.tx.Rollback()
 	}
 	// A table that repairs the policy in the kernel stays.
 	if a.madeTable && a.before.fast.Digest != a.want.Ruleset.Digest() {
@@ -180,16 +187,20 @@ func (a *application) finish() {
 		_, err = a.table.Counts()
 	}
 	switch {
-	case a.change != nil:
-		a.result.Warnings = slices.Concat(a.change.Warnings, a.change.Unguarded)
-		err = errors.Join(err, a.change.Commit())
+	case a.tx != nil:
+		a.result.Warnings = slices.Concat(a.result.Warnings, a.tx.Warnings, a.tx.Unguarded)
+		err = errors.Join(err, a.tx.Commit())
 	case a.before.fast.Unfinished, a.before.fast.Present && (a.noFast == nil || a.before.fast.Digest != digest):
 		// The fast path is switched off, or cannot be given this policy. It must not go on enforcing another.
 		err = errors.Join(err, a.retireFastPath())
 	}
-	for _, warning := range []error{a.noFast, a.noTable, err} {
-		if warning != nil {
-			a.result.Warnings = append(a.result.Warnings, warning.Error())
+	a.warn(a.noFast, a.noTable, err)
+}
+
+func (a *application) warn(troubles ...error) {
+	for _, trouble := range troubles {
+		if trouble != nil {
+			a.result.Warnings = append(a.result.Warnings, trouble.Error())
 		}
 	}
 }

@@ -1,7 +1,11 @@
 package loader_test
 
 import (
+	"errors"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -33,6 +37,48 @@ func TestAFirstLoadKeepsTheTableIfTheFastPathFails(t *testing.T) {
 	if err != nil || status.Fallback != policy.Nftables || status.Enforcing {
 		t.Errorf("want the table alone, and not ready; got %+v, %v", status, err)
 	}
+}
+
+func TestAFailureAfterTheTableHoldsThePolicyUndoesNothing(t *testing.T) {
+	ns := labtest.Topology(t).Node.Namespace
+	guard := newGuard(t, ns, labtest.BPFFS(t))
+	committed := false
+	guard.BeforeStep = func(step string) error {
+		if step == "change the table" && committed {
+			return syscall.ENOMEM
+		}
+		committed = committed || step == "change the table"
+		return nil
+	}
+	status, err := lab.Get(ns, func() (loader.Status, error) { return applyAndRead(guard, policyText("fastPath: tc", oldPort)) })
+	if err != nil || !status.Enforcing {
+		t.Errorf("want both layers; got %+v, %v", status, err)
+	}
+}
+
+func TestAFastPathThatCannotBeReadDoesNotStopTheTable(t *testing.T) {
+	net, bpffs := labtest.Topology(t), labtest.BPFFS(t)
+	node, port := net.Node.Namespace, netip.AddrPortFrom(net.Node.V4, newPort)
+	labtest.Echo(t, node, "udp", newPort)
+	guard := newGuard(t, node, bpffs)
+	apply := func(port int) (loader.Status, error) {
+		return lab.Get(node, func() (loader.Status, error) { return applyAndRead(guard, policyText("fastPath: tc", port)) })
+	}
+	_, err := apply(oldPort)
+	dirs, _ := filepath.Glob(filepath.Join(bpffs, "portguard", "*"))
+	labtest.Check(t, err, net.Outsider.Reach("udp", port, lab.Patience), os.MkdirAll(filepath.Join(dirs[0], "links", "not-a-link"), 0o700))
+
+	status, err := apply(newPort)
+	if err != nil || status.Enforcing || len(status.Drift) != 1 || !strings.Contains(status.Drift[0], "not-a-link") {
+		t.Fatalf("want the fast path's trouble as drift; got %+v, %v", status, err)
+	}
+	labtest.Check(t, net.Outsider.Send(port))
+	labtest.Eventually(t, func() error {
+		if counts, err := guard.Counts(); counts[policy.IDOf("r")].Dropped == 0 {
+			return errors.Join(errors.New("no drop was counted"), err)
+		}
+		return nil
+	})
 }
 
 func TestAMisspeltInterfaceIsNotReadyWithoutAFallback(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 type Result struct {
 	// Reloaded is set if a layer was given another policy than it held.
 	Reloaded bool
-	// Repairs says what damage to the same policy was mended.
+	// Repairs says what damage to the same policy was repaired.
 	// Following an interface or address that is new is neither a reload nor a repair.
 	Repairs []string
 	// Warnings names each layer or hook that is wanted and not available, with the way out.

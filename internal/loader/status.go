@@ -3,6 +3,7 @@ package loader
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strconv"
@@ -20,26 +21,35 @@ type readings struct {
 	table layer.Reading
 	// noTable says why there can be no table, or is nil.
 	noTable error
+	// fastErr and tableErr say why a layer could not be read. That never stops the other.
+	fastErr, tableErr error
 }
 
-func (g *Guard) read(want layer.Want) (r readings, err error) {
-	if r.fast, err = g.fast.Read(want); err != nil {
-		return r, err
+func (g *Guard) read(want layer.Want) (r readings) {
+	if r.fast, r.fastErr = g.fast.Read(want); r.fastErr != nil {
+		r.fastErr = fmt.Errorf("the fast path cannot be read, and may hold another policy: %w", r.fastErr)
+		r.fast.Drift = []string{r.fastErr.Error()}
 	}
 	want.FastPathAudits = r.fast.Audits
-	if want.Ruleset != nil && want.Ruleset.Fallback != policy.Nftables {
+	unwanted := want.Ruleset != nil && want.Ruleset.Fallback != policy.Nftables
+	if unwanted {
 		want.Ruleset = nil
-		r.table, err = g.table.Inspect(want)
-		if r.table.Drift = nil; r.table.Present {
-			r.table.Drift = []string{"the nftables table is there, though the policy has no fallback"}
-		}
-		return r, unlessUnavailable(err)
 	}
-	r.table, err = g.table.Inspect(want)
-	if errors.Is(err, layer.ErrUnavailable) || err == nil && !r.table.Present && g.noTable != nil {
-		r.table, r.noTable, err = layer.Reading{}, cmp.Or(err, g.noTable), nil
+	table, err := g.table.Inspect(want)
+	switch {
+	case unlessUnavailable(err) != nil:
+		r.tableErr = fmt.Errorf("the nftables table cannot be read, and may hold another policy: %w", err)
+		r.table.Drift = []string{r.tableErr.Error()}
+	case unwanted && table.Present:
+		r.table = table
+		r.table.Drift = []string{"the nftables table is there, though the policy has no fallback"}
+	case unwanted:
+	case err != nil || !table.Present && g.noTable != nil:
+		r.noTable = cmp.Or(err, g.noTable)
+	default:
+		r.table = table
 	}
-	return r, err
+	return r
 }
 
 func (r *readings) present() bool { return r.fast.Present || r.table.Present }
@@ -59,11 +69,15 @@ func (g *Guard) Status(rs *policy.Ruleset, h *host.Snapshot) (status Status, err
 		rs = nil
 	}
 	err = g.do(func() error {
-		r, err := g.read(layer.Want{Ruleset: rs, Host: h})
-		if err != nil {
-			return err
+		r := g.read(layer.Want{Ruleset: rs, Host: h})
+		unread := errors.Join(r.fastErr, r.tableErr)
+		if unread != nil && !r.present() {
+			return unread // It must not pass for a node with no guard.
 		}
 		counts, err := g.Counts()
+		if unread != nil {
+			err = nil // The drift says why counts are missing.
+		}
 		status = r.status(rs, h, counts)
 		return err
 	})

@@ -7,7 +7,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"net/netip"
 	"strings"
 
 	"github.com/cilium/ebpf"
@@ -17,14 +16,12 @@ import (
 	"portguard/internal/host"
 	"portguard/internal/lab"
 	"portguard/internal/loader/fastpath"
-	"portguard/internal/policy"
 )
 
 // The lookups' works.
 const (
 	findMember   = "find a member"
 	missOutsider = "miss an outsider"
-	findAmended  = "find a member behind amendments"
 )
 
 // again marks a program's second run in a row. In the first, the other programs have pushed its tables out of the cache.
@@ -58,28 +55,9 @@ func (b *bench) measureLookups(ctx context.Context) error {
 			for range b.rounds {
 				err = errors.Join(err, b.timeLookups(programs, z, findMember, z.someMembers), b.timeLookups(programs, z, missOutsider, z.outsiders))
 			}
-			if err != nil || z.size <= packedSize {
-				return err
-			}
-			if err = n.enforce(mostAmended(z)); err == nil && maps[lookupMapAmendments].NextKey(nil, new([]byte)) != nil {
-				err = errors.New("the change left no amendments")
-			}
-			for range b.rounds {
-				err = errors.Join(err, b.timeLookups(programs, z, findAmended, z.someMembers))
-			}
 			return err
 		})
 	})
-}
-
-// mostAmended adds about as many members as the fast path takes without building its tables again.
-// One is a wide prefix, with which every address has to be looked for among them.
-func mostAmended(z *zone) *policy.Ruleset {
-	newcomers := []netip.Prefix{netip.MustParsePrefix(byFamily(z.family, "10.8.0.0/16", "fd00:8::/64"))}
-	for _, outsider := range z.outsiders[:500] {
-		newcomers = append(newcomers, single(outsider.IP(z.family)))
-	}
-	return withMembers(z.ruleset, "nodes", newcomers...)
 }
 
 // fastPathMaps opens, for as long as the node lasts, every map that its program uses.
@@ -127,9 +105,13 @@ func loadLookups(z *zone, built map[string]*ebpf.Map) (*ebpf.Collection, error) 
 			declared.MaxEntries, declared.Flags, shared[name] = m.MaxEntries(), m.Flags(), m
 		}
 	}
-	// The fast path's constants are its settings and nothing else.
-	settings, err := built[".rodata"].LookupBytes(uint32(0))
-	if err = errors.Join(err, spec.Variables[lookupVarSettings].Set(settings)); err != nil {
+	// Both objects have the settings at the same place among their constants.
+	constants, err := built[".rodata"].LookupBytes(uint32(0))
+	if err != nil {
+		return nil, err
+	}
+	settings := spec.Variables[lookupVarSettings]
+	if err := settings.Set(constants[settings.Offset:][:settings.Size()]); err != nil {
 		return nil, err
 	}
 	spec.Maps[lookupMapTrie].KeySize = 4 + byFamily[uint32](z.family, 4, 16)

@@ -16,10 +16,6 @@ import (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	lookupMapAmendedEndings  = "amended_endings"
-	lookupMapAmendments      = "amendments"
-	lookupMapBuckets4        = "buckets4"
-	lookupMapBuckets6        = "buckets6"
 	lookupMapDestinations    = "destinations"
 	lookupMapEthernetDevices = "ethernet_devices"
 	lookupMapIndexNodes      = "index_nodes"
@@ -27,16 +23,16 @@ const (
 	lookupMapInterfaces      = "interfaces"
 	lookupMapMemberships     = "memberships"
 	lookupMapOwnAddresses    = "own_addresses"
-	lookupMapPredecessor     = "predecessor"
+	lookupMapPrefilterBits   = "prefilter_bits"
+	lookupMapRanges4         = "ranges4"
+	lookupMapRanges6         = "ranges6"
 	lookupMapRuleNumbers     = "rule_numbers"
 	lookupMapRules           = "rules"
-	lookupMapSieveBits       = "sieve_bits"
-	lookupMapSpans4          = "spans4"
-	lookupMapSpans6          = "spans6"
 	lookupMapTrie            = "trie"
 	lookupProgInFastPath     = "in_fast_path"
 	lookupProgInTrie         = "in_trie"
 	lookupProgNoLookup       = "no_lookup"
+	lookupVarConstants       = "constants"
 	lookupVarIpVersion       = "ip_version"
 	lookupVarMembersFound    = "members_found"
 	lookupVarRuns            = "runs"
@@ -95,10 +91,6 @@ type lookupProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type lookupMapSpecs struct {
-	AmendedEndings  *ebpf.MapSpec `ebpf:"amended_endings"`
-	Amendments      *ebpf.MapSpec `ebpf:"amendments"`
-	Buckets4        *ebpf.MapSpec `ebpf:"buckets4"`
-	Buckets6        *ebpf.MapSpec `ebpf:"buckets6"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
 	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
@@ -106,12 +98,11 @@ type lookupMapSpecs struct {
 	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
 	Memberships     *ebpf.MapSpec `ebpf:"memberships"`
 	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
-	Predecessor     *ebpf.MapSpec `ebpf:"predecessor"`
+	PrefilterBits   *ebpf.MapSpec `ebpf:"prefilter_bits"`
+	Ranges4         *ebpf.MapSpec `ebpf:"ranges4"`
+	Ranges6         *ebpf.MapSpec `ebpf:"ranges6"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
-	SieveBits       *ebpf.MapSpec `ebpf:"sieve_bits"`
-	Spans4          *ebpf.MapSpec `ebpf:"spans4"`
-	Spans6          *ebpf.MapSpec `ebpf:"spans6"`
 	Trie            *ebpf.MapSpec `ebpf:"trie"`
 }
 
@@ -119,6 +110,7 @@ type lookupMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type lookupVariableSpecs struct {
+	Constants    *ebpf.VariableSpec `ebpf:"constants"`
 	IpVersion    *ebpf.VariableSpec `ebpf:"ip_version"`
 	MembersFound *ebpf.VariableSpec `ebpf:"members_found"`
 	Runs         *ebpf.VariableSpec `ebpf:"runs"`
@@ -146,10 +138,6 @@ func (o *lookupObjects) Close() error {
 //
 // It can be passed to loadLookupObjects or ebpf.CollectionSpec.LoadAndAssign.
 type lookupMaps struct {
-	AmendedEndings  *ebpf.Map `ebpf:"amended_endings"`
-	Amendments      *ebpf.Map `ebpf:"amendments"`
-	Buckets4        *ebpf.Map `ebpf:"buckets4"`
-	Buckets6        *ebpf.Map `ebpf:"buckets6"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
 	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
@@ -157,21 +145,16 @@ type lookupMaps struct {
 	Interfaces      *ebpf.Map `ebpf:"interfaces"`
 	Memberships     *ebpf.Map `ebpf:"memberships"`
 	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
-	Predecessor     *ebpf.Map `ebpf:"predecessor"`
+	PrefilterBits   *ebpf.Map `ebpf:"prefilter_bits"`
+	Ranges4         *ebpf.Map `ebpf:"ranges4"`
+	Ranges6         *ebpf.Map `ebpf:"ranges6"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
-	SieveBits       *ebpf.Map `ebpf:"sieve_bits"`
-	Spans4          *ebpf.Map `ebpf:"spans4"`
-	Spans6          *ebpf.Map `ebpf:"spans6"`
 	Trie            *ebpf.Map `ebpf:"trie"`
 }
 
 func (m *lookupMaps) Close() error {
 	return _LookupClose(
-		m.AmendedEndings,
-		m.Amendments,
-		m.Buckets4,
-		m.Buckets6,
 		m.Destinations,
 		m.EthernetDevices,
 		m.IndexNodes,
@@ -179,12 +162,11 @@ func (m *lookupMaps) Close() error {
 		m.Interfaces,
 		m.Memberships,
 		m.OwnAddresses,
-		m.Predecessor,
+		m.PrefilterBits,
+		m.Ranges4,
+		m.Ranges6,
 		m.RuleNumbers,
 		m.Rules,
-		m.SieveBits,
-		m.Spans4,
-		m.Spans6,
 		m.Trie,
 	)
 }
@@ -193,6 +175,7 @@ func (m *lookupMaps) Close() error {
 //
 // It can be passed to loadLookupObjects or ebpf.CollectionSpec.LoadAndAssign.
 type lookupVariables struct {
+	Constants    *ebpf.Variable `ebpf:"constants"`
 	IpVersion    *ebpf.Variable `ebpf:"ip_version"`
 	MembersFound *ebpf.Variable `ebpf:"members_found"`
 	Runs         *ebpf.Variable `ebpf:"runs"`

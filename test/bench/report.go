@@ -46,7 +46,6 @@ func (b *bench) report(conditions string) string {
 	}
 	text += b.byZone("Source lookup alone: ns to find a member", findMember, lookups)
 	text += b.byZone("Source lookup alone: ns to miss an outsider", missOutsider, lookups)
-	text += b.byZone("Source lookup alone, with the most amendments: ns to find a member", findAmended, lookups)
 	text += b.byWork("Loading", []figure{
 		{subject: applyCommand, work: wallTime}, {subject: nftCommand, work: wallTime},
 		{subject: applyCommand, work: cpuTime}, {subject: nftCommand, work: cpuTime},

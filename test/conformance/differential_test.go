@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"encoding/binary"
 	"encoding/json"
 	"flag"
 	"fmt"
@@ -52,6 +53,22 @@ func (d *dice) entry() string {
 	return text
 }
 
+// largeZone returns a zone file that is long enough for the prefilter and for shards.
+func (d *dice) largeZone() (text []byte) {
+	const perFamily, probed = 9000, 20
+	for i := range 2 * perFamily {
+		bytes := []netip.Addr{ip("32.0.0.0"), ip("2001:db8::")}[i%2].AsSlice()
+		binary.BigEndian.PutUint32(bytes[len(bytes)-4:], binary.BigEndian.Uint32(bytes[len(bytes)-4:])|d.Uint32N(1<<24))
+		addr, _ := netip.AddrFromSlice(bytes)
+		prefix, _ := addr.Prefix(addr.BitLen() - pick(d, 0, 0, d.IntN(5)))
+		text = fmt.Appendln(text, prefix)
+		if first, last := endsOf(prefix); i < probed {
+			d.sources = append(d.sources, first.Prev(), first, last, last.Next())
+		}
+	}
+	return text
+}
+
 func (d *dice) portRange() string {
 	first := uint16(pick(d, 1, 250, 10250, 65520) + d.IntN(8))
 	r := policy.PortRange{Protocol: pick(d, policy.TCP, policy.TCP, policy.UDP, policy.SCTP), First: first, Last: first + uint16(d.IntN(9))}
@@ -64,9 +81,12 @@ func (d *dice) portRange() string {
 
 type object = map[string]any
 
-// policy returns a policy, without its version.
-func (d *dice) policy() string {
+// policy returns a policy, without its version. If largeFile is set, most rules allow the zone in it.
+func (d *dice) policy(largeFile string) string {
 	zones, names := object{}, []string{}
+	if largeFile != "" {
+		zones["large"] = object{"files": []string{largeFile}}
+	}
 	for i := range 1 + d.IntN(6) {
 		zone := object{"cidrs": several(d, 1, 8, d.entry)}
 		if d.IntN(2) == 0 {
@@ -81,6 +101,9 @@ func (d *dice) policy() string {
 	var rules []object
 	for i := range 1 + d.IntN(8) {
 		allow := several(d, 0, 4, func() string { return pick(d, pick(d, names...), pick(d, names...), d.entry()) })
+		if largeFile != "" && i%4 != 3 {
+			allow = append(allow, "large")
+		}
 		if d.IntN(10) == 0 {
 			allow = []string{"any"}
 		}
@@ -127,7 +150,12 @@ func TestLayersAgreeWithTheReference(t *testing.T) {
 		tally := map[policy.Action]int{}
 		for i := range texts {
 			d := &dice{Rand: rand.New(rand.NewPCG(*seed, uint64(i)))}
-			texts[i] = d.policy()
+			largeFile := ""
+			if i%7 == 3 {
+				largeFile = fmt.Sprint(i, ".txt")
+				n.files[largeFile] = d.largeZone()
+			}
+			texts[i] = d.policy(largeFile)
 			ruleset := n.compile(texts[i])
 			for range effort(100, 50) {
 				p := d.packet()

@@ -229,7 +229,7 @@ func (n *node) inStep() {
 	}
 }
 
-// repairs checks that damage shows as drift, and that the next apply mends it.
+// repairs checks that damage shows as drift, and that the next apply repairs it.
 func (n *node) repairs() {
 	n.t.Helper()
 	if status := n.status(); len(status.Drift) == 0 {

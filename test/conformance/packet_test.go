@@ -97,6 +97,8 @@ type datagram struct {
 	body []byte
 	id   uint32
 
+	flowLabel uint32
+
 	// These are IPv4's. IPv6 has extension headers, which are part of body.
 	options    []gp.IPv4Option
 	flags      gp.IPv4Flag
@@ -111,7 +113,7 @@ type networkLayer interface {
 
 func (d datagram) header() networkLayer {
 	if d.from.Is6() {
-		return &gp.IPv6{Version: 6, HopLimit: 255, NextHeader: d.next, SrcIP: d.from.AsSlice(), DstIP: d.to.AsSlice()}
+		return &gp.IPv6{FlowLabel: d.flowLabel, Version: 6, HopLimit: 255, NextHeader: d.next, SrcIP: d.from.AsSlice(), DstIP: d.to.AsSlice()}
 	}
 	return &gp.IPv4{
 		Version: 4, TTL: 255, Protocol: d.next, SrcIP: d.from.AsSlice(), DstIP: d.to.AsSlice(),

@@ -83,6 +83,20 @@ func TestVLAN(t *testing.T) {
 	}, everyLayer...)
 }
 
+// Such a device puts the tag back, so that its link header is 18 bytes long.
+func TestVLANThatKeepsItsTag(t *testing.T) {
+	needGuest(t)
+	withFrames(t, func(n *node, eth0 *wire) {
+		const id = 100
+		n.must(n.Add(&netlink.Vlan{LinkAttrs: above(eth0, "vlan0"), VlanId: id, ReorderHdr: new(false)}))
+		tags := []tag{{kind: gp.EthernetTypeDot1Q, id: id}}
+		// Read four bytes early, this flow label says UDP, and the node's address gives another port.
+		disguised := udp(v6.outsider, v6.node, 8472)
+		disguised.tags, disguised.shape = tags, edited(func(d *datagram) { d.flowLabel = unix.IPPROTO_UDP << 8 })
+		n.check("interfaces: [vlan0]"+standard, eth0.carries(disguised).droppedBy("overlay"))
+	}, tcAlone)
+}
+
 func TestBond(t *testing.T) {
 	needGuest(t)
 	withFrames(t, func(n *node, eth0 *wire) {

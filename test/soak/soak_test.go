@@ -36,7 +36,7 @@ const shapes = 12
 const largeZone = "large.txt"
 
 // policyText returns the nth policy. Each drops the outsider and admits the member on the ports
-// that carry traffic. An odd one differs from the last in a few members, which the fast path amends;
+// that carry traffic. An odd one differs from the last in a few members;
 // an even one also in its ports, its zones and its other rules.
 func policyText(n int) []byte {
 	few := fmt.Appendf(nil, "    - 33.0.%d.1\n    - 2001:db8:ffff:%x::/64\n  large: {files: [%s]}\n", n%256, n%256, largeZone)

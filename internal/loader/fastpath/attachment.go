@@ -19,7 +19,7 @@ type attachment struct {
 	hook    policy.FastPath
 	ifindex int
 	program ebpf.ProgramID
-	// overtaken is set if another program has been placed ahead, and attaching afresh would mend that.
+	// overtaken is set if another program has been placed ahead, and attaching afresh would repair that.
 	overtaken bool
 	// stray is set for a link that is pinned somewhere else, such as another bpffs.
 	stray bool
@@ -91,10 +91,12 @@ func (p *Path) attach(hook policy.FastPath, ifindex int, program *ebpf.Program) 
 	return pinned, nil
 }
 
-func (p *Path) hasTCX() bool {
+func (p *Path) hasTCX() bool { return !p.avoidTCX && kernelHasTCX() }
+
+func kernelHasTCX() bool {
 	const loopbackIndex = 1
 	_, err := queryTCX(loopbackIndex)
-	return err == nil && !p.avoidTCX
+	return err == nil
 }
 
 // queryTCX lists an interface's TCX ingress programs in the order in which they run.

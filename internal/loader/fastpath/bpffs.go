@@ -15,12 +15,12 @@ import (
 	"portguard/internal/loader/layer"
 )
 
-// The entries of a namespace's folder. Every version keeps the meaning of the first three.
+// The entries of a namespace's directory. Every version keeps the meaning of the first three.
 const (
-	linksDir   = "links"   // a pin for each attachment
-	lastingDir = "lasting" // counters, events and audited sources
-	currentDir = "current" // the generation in use
-	nextDir    = "next"    // a generation that is being put in
+	linksDir      = "links"   // a pin for each attachment
+	persistentDir = "lasting" // counters, events and audited sources
+	currentDir    = "current" // the generation in use
+	nextDir       = "next"    // a generation that is being put in
 	// refusalNote says why the kernel refused the program, for `status` in another process.
 	refusalNote = "refusal"
 )
@@ -122,7 +122,7 @@ func readNote(path string) string {
 	return string(text)
 }
 
-// pinsIn lists a folder; one that is missing is empty.
+// pinsIn lists a directory; one that is missing is empty.
 func pinsIn(dir string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {

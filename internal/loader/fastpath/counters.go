@@ -57,7 +57,7 @@ func assignCounters(counts *ebpf.Map, rs *policy.Ruleset) (map[policy.RuleID]uin
 
 // eachCounter visits the slots that are in use, and none if the map is not pinned.
 func (p *Path) eachCounter(visit func(counts *ebpf.Map, slot int, count bpfCount) error) error {
-	counts, err := p.lastingMap(bpfMapCounts)
+	counts, err := p.persistentMap(bpfMapCounts)
 	if counts == nil {
 		return err
 	}

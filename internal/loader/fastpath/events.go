@@ -50,7 +50,7 @@ type eventReader struct {
 }
 
 func (r *eventReader) last() (uint64, error) {
-	entries, err := readLasting[uint32, uint64](r.path, bpfMapLastEvent)
+	entries, err := readPersistent[uint32, uint64](r.path, bpfMapLastEvent)
 	return entries[0], err
 }
 
@@ -63,7 +63,7 @@ func (r *eventReader) poll() (events []layer.Event) {
 	if last < r.read {
 		r.read = 0 // The ring is a new one.
 	}
-	ring, _ := r.path.lastingMap(bpfMapEvents)
+	ring, _ := r.path.persistentMap(bpfMapEvents)
 	if ring == nil {
 		return nil
 	}

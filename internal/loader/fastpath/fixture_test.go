@@ -66,11 +66,11 @@ func (f *fixture) switchTo(rs *policy.Ruleset, h *host.Snapshot) (err error) {
 			return err
 		}
 	}
-	change, err := f.Switch(layer.Want{Ruleset: rs, Host: h}, f.hasFallback, noStep)
+	tx, err := f.Begin(layer.Want{Ruleset: rs, Host: h}, f.hasFallback, noStep)
 	if err != nil {
 		return err
 	}
-	return change.Commit()
+	return tx.Commit()
 }
 
 func (f *fixture) apply(t testing.TB, rs *policy.Ruleset) {

@@ -14,7 +14,7 @@ import (
 	"portguard/internal/policy"
 )
 
-// layoutVersion numbers what a generation's folder holds. A generation of another layout is never
+// layoutVersion numbers what a generation's directory holds. A generation of another layout is never
 // read beyond its label: it is replaced.
 const layoutVersion = 1
 
@@ -23,9 +23,7 @@ const labelNote = "label"
 var programNames = map[policy.FastPath]string{policy.TC: bpfProgPortguardTc, policy.XDP: bpfProgPortguardXdp}
 
 // changingMaps names the maps of a generation that are pinned, because they change while it runs.
-var changingMaps = []string{
-	bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices, bpfMapAmendments, bpfMapAmendedEndings,
-}
+var changingMaps = []string{bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices}
 
 // label describes a generation. Later layouts add fields and change none.
 type label struct {
@@ -41,13 +39,9 @@ type label struct {
 	ConntrackRefused bool `json:"conntrackRefused,omitempty"`
 	// NoXDP says why the kernel refused the XDP program.
 	NoXDP string `json:"noXdp,omitempty"`
-	// TakesAmendments is set if the programs look for amendments.
-	TakesAmendments bool `json:"takesAmendments,omitempty"`
-	// Amending is set while the programs may admit more than Ruleset does.
-	Amending bool `json:"amending,omitempty"`
 }
 
-// generation is one Ruleset, loaded and pinned. Only its amendments and its maps of the host ever change.
+// generation is one Ruleset, loaded and pinned. Only its maps of the host ever change.
 type generation struct {
 	label
 	dir string
@@ -104,13 +98,13 @@ func (g *generation) refusal(hook policy.FastPath, ifindex int) string {
 }
 
 // build loads a Ruleset into the next generation, attached to nothing.
-func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[policy.FastPath]*ebpf.Program) (*generation, error) {
+func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) {
 	g := &generation{dir: p.pin(nextDir), label: label{
 		Layout: layoutVersion, Object: objectDigest(), Ruleset: rs.Digest(), HasFallback: hasFallback,
-		Programs: map[policy.FastPath]ebpf.ProgramID{}, TakesAmendments: hasFallback && isWorthAmending(rs),
+		Programs: map[policy.FastPath]ebpf.ProgramID{},
 	}}
 	if err := errors.Join(os.RemoveAll(g.dir), os.MkdirAll(g.dir, dirMode)); err != nil {
-		return nil, fmt.Errorf("make a folder for the pins: %w", err)
+		return nil, fmt.Errorf("make a directory for the pins: %w", err)
 	}
 	spec, err := newSpec()
 	if err != nil {
@@ -118,7 +112,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[poli
 	}
 	t := &tables{spec: spec, maps: map[string]*ebpf.Map{}}
 	defer t.close()
-	if err := p.openLasting(t); err != nil {
+	if err := p.openPersistent(t); err != nil {
 		return nil, err
 	}
 	for _, name := range changingMaps {
@@ -132,13 +126,13 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool, predecessors map[poli
 	}
 	settings := bpfSettings{
 		HiddenPortsCounter: counters[policy.IDOf(policy.HiddenPorts)], JiffiesPerSecond: jiffiesPerSecond(),
-		UsesVia: usesVia(rs), HasFallback: hasFallback, TakesAmendments: g.TakesAmendments,
+		UsesVia: usesVia(rs), HasFallback: hasFallback,
 	}
 	t.fillRules(rs, counters)
-	if t.fillSources(rs.IPSets, &settings); t.err != nil {
+	if t.fillIPSets(rs.IPSets, &settings); t.err != nil {
 		return nil, t.err
 	}
-	if err := g.loadPrograms(t, settings, rs.FastPath, predecessors); err != nil {
+	if err := g.loadPrograms(t, settings, rs.FastPath); err != nil {
 		return nil, err
 	}
 	return g, g.writeLabel()
@@ -153,12 +147,9 @@ func (g *generation) writeLabel() error {
 }
 
 // loadPrograms always loads the tc program: it serves the interfaces that refuse XDP.
-func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy.FastPath, predecessors map[policy.FastPath]*ebpf.Program) error {
+func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy.FastPath) error {
 	load := func(hook policy.FastPath) error {
-		settings.HasConntrack, settings.HasPredecessor = g.NoConntrack == "", predecessors[hook] != nil
-		if err := g.deferTo(t, hook, predecessors[hook]); err != nil {
-			return err
-		}
+		settings.HasConntrack = g.NoConntrack == ""
 		program, err := loadProgram(t, programNames[hook], settings)
 		if err != nil {
 			return err
@@ -190,7 +181,7 @@ func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy
 	return err
 }
 
-// isRefusal tells the kernel's lasting no from a shortage that may pass.
+// isRefusal tells the kernel's firm no from a shortage that may pass.
 func isRefusal(err error) bool {
 	for _, refusal := range []error{unix.EPERM, unix.EACCES, unix.EINVAL, unix.E2BIG, unix.EOPNOTSUPP, ebpf.ErrNotSupported} {
 		if errors.Is(err, refusal) {

@@ -13,19 +13,35 @@ import (
 	"github.com/cilium/ebpf"
 )
 
-type bpfBucket4 struct {
-	_          structs.HostLayout
-	Address    [8]uint32
-	Membership [8]uint32
+type bpfAuditedSource struct {
+	_           structs.HostLayout
+	Packets     uint64
+	FirstBootNs uint64
+	LastBootNs  uint64
 }
 
-type bpfBucket6 struct {
-	_          structs.HostLayout
-	High       [3]uint64
-	Low        [3]uint64
-	Membership [3]uint32
-	_          [4]byte
+type bpfAuditedSourceKey struct {
+	_      structs.HostLayout
+	Rule   uint64
+	Source struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+	IpVersion uint64
 }
+
+type bpfConstant uint32
+
+const (
+	bpfConstantMAX_INDEX_DEPTH  bpfConstant = 6
+	bpfConstantMAX_SEARCH_STEPS bpfConstant = 23
+	bpfConstantSHORTCUT_SLOTS   bpfConstant = 64
+	bpfConstantTCP_PORTS        bpfConstant = 0
+	bpfConstantUDP_PORTS        bpfConstant = 65536
+	bpfConstantSCTP_PORTS       bpfConstant = 131072
+	bpfConstantPORTLESS         bpfConstant = 196608
+	bpfConstantRULE_NUMBERS     bpfConstant = 196864
+)
 
 type bpfCount struct {
 	_       structs.HostLayout
@@ -93,11 +109,16 @@ type bpfIndexSlot struct {
 
 type bpfInterface struct {
 	_                 structs.HostLayout
-	CountsHere        bpfSourceMask
-	CountsHereOrAbove bpfSourceMask
+	CountsHere        bpfIpSetMask
+	CountsHereOrAbove bpfIpSetMask
 	Audits            bool
 	BelowBridge       bool
 	_                 [6]byte
+}
+
+type bpfIpSetMask struct {
+	_     structs.HostLayout
+	Words [6]uint64
 }
 
 type bpfOwnAddress struct {
@@ -109,9 +130,23 @@ type bpfOwnAddress struct {
 	IpVersion uint32
 }
 
+type bpfRange4 struct {
+	_          structs.HostLayout
+	Start      uint32
+	Membership uint32
+}
+
+type bpfRange6 struct {
+	_          structs.HostLayout
+	StartHigh  uint64
+	StartLow   uint64
+	Membership uint32
+	_          [4]byte
+}
+
 type bpfRule struct {
 	_        structs.HostLayout
-	Allowed  bpfSourceMask
+	Allowed  bpfIpSetMask
 	Counter  uint32
 	Enforces bool
 	_        [3]byte
@@ -123,70 +158,18 @@ type bpfSettings struct {
 	JiffiesPerSecond   uint32
 	UnusedIndexLevels  uint32
 	UnusedSearchSteps  uint32
-	Buckets            [2]uint32
-	SkipsSieve         [2]bool
-	TakesAmendments    bool
+	SkipsPrefilter     [2]bool
 	UsesVia            bool
 	HasConntrack       bool
 	HasFallback        bool
-	HasPredecessor     bool
-	_                  [1]byte
-}
-
-type bpfSighting struct {
-	_           structs.HostLayout
-	Packets     uint64
-	FirstBootNs uint64
-	LastBootNs  uint64
-}
-
-type bpfSightingKey struct {
-	_      structs.HostLayout
-	Rule   uint64
-	Source struct {
-		_     structs.HostLayout
-		Words [4]uint32
-	}
-	IpVersion uint64
-}
-
-type bpfSourceMask struct {
-	_     structs.HostLayout
-	Words [6]uint64
-}
-
-type bpfSourcePrefix struct {
-	_          structs.HostLayout
-	PrefixBits uint32
-	IpVersion  uint32
-	Address    struct {
-		_     structs.HostLayout
-		Words [4]uint32
-	}
-}
-
-type bpfSpan4 struct {
-	_          structs.HostLayout
-	Start      uint32
-	Membership uint32
-}
-
-type bpfSpan6 struct {
-	_          structs.HostLayout
-	StartHigh  uint64
-	StartLow   uint64
-	Membership uint32
-	_          [4]byte
+	_                  [3]byte
 }
 
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	bpfMapAmendedEndings  = "amended_endings"
-	bpfMapAmendments      = "amendments"
-	bpfMapBuckets4        = "buckets4"
-	bpfMapBuckets6        = "buckets6"
+	bpfMapAuditedSources  = "audited_sources"
 	bpfMapCounts          = "counts"
 	bpfMapDestinations    = "destinations"
 	bpfMapEthernetDevices = "ethernet_devices"
@@ -198,15 +181,14 @@ const (
 	bpfMapLastEvent       = "last_event"
 	bpfMapMemberships     = "memberships"
 	bpfMapOwnAddresses    = "own_addresses"
-	bpfMapPredecessor     = "predecessor"
+	bpfMapPrefilterBits   = "prefilter_bits"
+	bpfMapRanges4         = "ranges4"
+	bpfMapRanges6         = "ranges6"
 	bpfMapRuleNumbers     = "rule_numbers"
 	bpfMapRules           = "rules"
-	bpfMapSieveBits       = "sieve_bits"
-	bpfMapSightings       = "sightings"
-	bpfMapSpans4          = "spans4"
-	bpfMapSpans6          = "spans6"
 	bpfProgPortguardTc    = "portguard_tc"
 	bpfProgPortguardXdp   = "portguard_xdp"
+	bpfVarConstants       = "constants"
 	bpfVarSettings        = "settings"
 )
 
@@ -260,10 +242,7 @@ type bpfProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfMapSpecs struct {
-	AmendedEndings  *ebpf.MapSpec `ebpf:"amended_endings"`
-	Amendments      *ebpf.MapSpec `ebpf:"amendments"`
-	Buckets4        *ebpf.MapSpec `ebpf:"buckets4"`
-	Buckets6        *ebpf.MapSpec `ebpf:"buckets6"`
+	AuditedSources  *ebpf.MapSpec `ebpf:"audited_sources"`
 	Counts          *ebpf.MapSpec `ebpf:"counts"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
@@ -275,20 +254,19 @@ type bpfMapSpecs struct {
 	LastEvent       *ebpf.MapSpec `ebpf:"last_event"`
 	Memberships     *ebpf.MapSpec `ebpf:"memberships"`
 	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
-	Predecessor     *ebpf.MapSpec `ebpf:"predecessor"`
+	PrefilterBits   *ebpf.MapSpec `ebpf:"prefilter_bits"`
+	Ranges4         *ebpf.MapSpec `ebpf:"ranges4"`
+	Ranges6         *ebpf.MapSpec `ebpf:"ranges6"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
-	SieveBits       *ebpf.MapSpec `ebpf:"sieve_bits"`
-	Sightings       *ebpf.MapSpec `ebpf:"sightings"`
-	Spans4          *ebpf.MapSpec `ebpf:"spans4"`
-	Spans6          *ebpf.MapSpec `ebpf:"spans6"`
 }
 
 // bpfVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfVariableSpecs struct {
-	Settings *ebpf.VariableSpec `ebpf:"settings"`
+	Constants *ebpf.VariableSpec `ebpf:"constants"`
+	Settings  *ebpf.VariableSpec `ebpf:"settings"`
 }
 
 // bpfObjects contains all objects after they have been loaded into the kernel.
@@ -311,10 +289,7 @@ func (o *bpfObjects) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfMaps struct {
-	AmendedEndings  *ebpf.Map `ebpf:"amended_endings"`
-	Amendments      *ebpf.Map `ebpf:"amendments"`
-	Buckets4        *ebpf.Map `ebpf:"buckets4"`
-	Buckets6        *ebpf.Map `ebpf:"buckets6"`
+	AuditedSources  *ebpf.Map `ebpf:"audited_sources"`
 	Counts          *ebpf.Map `ebpf:"counts"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
@@ -326,21 +301,16 @@ type bpfMaps struct {
 	LastEvent       *ebpf.Map `ebpf:"last_event"`
 	Memberships     *ebpf.Map `ebpf:"memberships"`
 	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
-	Predecessor     *ebpf.Map `ebpf:"predecessor"`
+	PrefilterBits   *ebpf.Map `ebpf:"prefilter_bits"`
+	Ranges4         *ebpf.Map `ebpf:"ranges4"`
+	Ranges6         *ebpf.Map `ebpf:"ranges6"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
-	SieveBits       *ebpf.Map `ebpf:"sieve_bits"`
-	Sightings       *ebpf.Map `ebpf:"sightings"`
-	Spans4          *ebpf.Map `ebpf:"spans4"`
-	Spans6          *ebpf.Map `ebpf:"spans6"`
 }
 
 func (m *bpfMaps) Close() error {
 	return _BpfClose(
-		m.AmendedEndings,
-		m.Amendments,
-		m.Buckets4,
-		m.Buckets6,
+		m.AuditedSources,
 		m.Counts,
 		m.Destinations,
 		m.EthernetDevices,
@@ -352,13 +322,11 @@ func (m *bpfMaps) Close() error {
 		m.LastEvent,
 		m.Memberships,
 		m.OwnAddresses,
-		m.Predecessor,
+		m.PrefilterBits,
+		m.Ranges4,
+		m.Ranges6,
 		m.RuleNumbers,
 		m.Rules,
-		m.SieveBits,
-		m.Sightings,
-		m.Spans4,
-		m.Spans6,
 	)
 }
 
@@ -366,7 +334,8 @@ func (m *bpfMaps) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfVariables struct {
-	Settings *ebpf.Variable `ebpf:"settings"`
+	Constants *ebpf.Variable `ebpf:"constants"`
+	Settings  *ebpf.Variable `ebpf:"settings"`
 }
 
 // bpfPrograms contains all programs after they have been loaded into the kernel.

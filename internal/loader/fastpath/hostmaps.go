@@ -16,8 +16,7 @@ const (
 	destinationBits = versionBits + 128 + 32
 )
 
-// shortcutSlots is SHORTCUT_SLOTS in bpf/tables.h.
-const shortcutSlots = 64
+const shortcutSlots = int(bpfConstantSHORTCUT_SLOTS)
 
 // shortcut is the contents of one of the program's small tables that spare it a slower lookup.
 type shortcut[V comparable] [shortcutSlots]V

@@ -7,78 +7,73 @@ import (
 )
 
 const (
-	// These two are also in bpf/sources.h.
-	maxIndexDepth  = 6
-	maxSearchSteps = 23
+	maxIndexDepth  = int(bpfConstantMAX_INDEX_DEPTH)
+	maxSearchSteps = int(bpfConstantMAX_SEARCH_STEPS)
 	// maxSlotBits keeps one node's slots within 2 MiB.
 	maxSlotBits = 18
-	// maxSearched is the most spans left to the binary search while the index can go deeper.
+	// maxSearched is the most ranges left to the binary search while the index can go deeper.
 	maxSearched = 32
-	// A sieve has at least sieveSlotsPerSpan slots for each span, up to 2 MiB of them.
-	sieveSlotsPerSpan = 8
-	maxSieveBits      = 24
-	// sievedSpans is the size from which the program asks the sieve.
-	sievedSpans = 1 << 14
-	// outlierShare is the share of spans, at each end, that a node leaves to its end slots.
+	// A prefilter has at least prefilterSlotsPerRange slots for each range, up to 2 MiB of them.
+	prefilterSlotsPerRange = 8
+	maxPrefilterBits       = 24
+	// prefilteredRanges is the size from which the program asks the prefilter.
+	prefilteredRanges = 1 << 14
+	// outlierShare is the share of ranges, at each end, that a node leaves to its end slots.
 	outlierShare = 32
 	maxOutliers  = 128
 )
 
-// index narrows an address down to a few spans. Each node divides only the range in which its
-// spans lie, so a cluster packed into one /16 or /64 is found as fast as a scattered one.
-// bpf/sources.h searches it.
+// index narrows an address down to a few ranges. Each node divides only the range in which its
+// ranges lie, so a cluster packed into one /16 or /64 is found as fast as a scattered one.
+// bpf/ipsets.h searches it.
 type index struct {
-	nodes     []bpfIndexNode
-	slots     []bpfIndexSlot
-	sieveBits []uint64
-	// depth and mostSearched are the most levels, and the most spans in a slot, that a lookup meets.
+	nodes         []bpfIndexNode
+	slots         []bpfIndexSlot
+	prefilterBits []uint64
+	// depth and mostSearched are the most levels, and the most ranges in a slot, that a lookup meets.
 	depth        int
 	mostSearched uint32
 }
 
-// newIndex returns one with only the sieves.
 func newIndex(ipv4, ipv6 partition) *index {
 	ix := &index{}
-	ix.nodes = []bpfIndexNode{{}, {}, ix.addSieve(ipv4), ix.addSieve(ipv6)}
-	return ix
-}
-
-func (ix *index) addSpans(ipv4, ipv6 partition) {
+	ix.nodes = []bpfIndexNode{{}, {}, ix.addPrefilter(ipv4), ix.addPrefilter(ipv6)}
 	for root, p := range []partition{ipv4, ipv6} {
 		ix.fill(root, p.starts, 0, len(p.starts), 1)
 	}
+	return ix
 }
 
-// addSieve marks the slots of a fine node in which a member lies.
-func (ix *index) addSieve(p partition) bpfIndexNode {
-	sieve := nodeFor(p.starts[1:], min(bits.Len(uint(len(p.starts)*sieveSlotsPerSpan)), maxSieveBits))
-	sieve.FirstSlot = uint32(64 * len(ix.sieveBits))
-	words := make([]uint64, sieve.LastSlot/64+1)
+// addPrefilter marks the slots of a fine node in which a member lies.
+func (ix *index) addPrefilter(p partition) bpfIndexNode {
+	prefilter := nodeFor(p.starts[1:], min(bits.Len(uint(len(p.starts)*prefilterSlotsPerRange)), maxPrefilterBits))
+	prefilter.FirstSlot = uint32(64 * len(ix.prefilterBits))
+	words := make([]uint64, prefilter.LastSlot/64+1)
 	for i, membership := range p.membership {
 		if membership == 0 {
 			continue
 		}
-		last := sieve.LastSlot
+		last := prefilter.LastSlot
 		if i+1 < len(p.starts) {
-			last = sieve.slotOf(p.starts[i+1].Prev())
+			last = prefilter.slotOf(p.starts[i+1].Prev())
 		}
-		for slot := sieve.slotOf(p.starts[i]); slot <= last; slot++ {
+		for slot := prefilter.slotOf(p.starts[i]); slot <= last; slot++ {
 			words[slot/64] |= 1 << (slot % 64)
 		}
 	}
-	ix.sieveBits = append(ix.sieveBits, words...)
-	return sieve
+	ix.prefilterBits = append(ix.prefilterBits, words...)
+	return prefilter
 }
 
-// fill makes a node for the addresses in the spans from first up to, but not including, end.
+// fill makes a node for the addresses in the ranges from first up to, but not including, end.
 func (ix *index) fill(node int, starts []addrset.Addr, first, end, depth int) {
-	// About two spans start in each slot.
+	// About two ranges start in each slot.
 	n := nodeFor(starts[first+1:end], min(bits.Len(uint(end-first)/2), maxSlotBits))
 	n.FirstSlot = uint32(len(ix.slots))
 	ix.nodes[node], ix.depth = n, max(ix.depth, depth)
 	ix.slots = append(ix.slots, make([]bpfIndexSlot, n.LastSlot+1)...)
 
-	// A slot holds the span that reaches into it, and those that start in it.
+	// A slot holds the range that reaches into it, and those that start in it.
 	next := first + 1
 	for slot := range n.LastSlot + 1 {
 		from := next - 1
@@ -113,7 +108,7 @@ func nodeFor(starts []addrset.Addr, slotBits int) bpfIndexNode {
 	return bpfIndexNode{BaseHigh: base.Hi, BaseLow: base.Lo, Shift: uint32(shift), LastSlot: uint32(width.Lo >> shift)}
 }
 
-// slotOf is slot_in of bpf/sources.h, counted from the node's first slot.
+// slotOf is slot_in of bpf/ipsets.h, counted from the node's first slot.
 func (n *bpfIndexNode) slotOf(addr addrset.Addr) uint32 {
 	base := addrset.Addr{Hi: n.BaseHigh, Lo: n.BaseLow}
 	if addr.Less(base) {

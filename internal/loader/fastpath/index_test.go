@@ -1,7 +1,6 @@
 package fastpath
 
 import (
-	"cmp"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -27,16 +26,21 @@ func scatter(rng *rand.Rand, within string, count, spread int) addrset.Set {
 	return b.Set()
 }
 
+func largeZone() addrset.Set {
+	rng := rand.New(rand.NewPCG(5, 5))
+	return scatter(rng, "64.0.0.0/4", prefilteredRanges, 0).Union(scatter(rng, "2000::/12", prefilteredRanges, 0))
+}
+
 func zoneShapes() map[string][]addrset.Set {
 	rng := rand.New(rand.NewPCG(3, 3))
 	return map[string][]addrset.Set{
-		"empty":      {{}},
-		"everything": {setOf("0.0.0.0/0", "::/0")},
-		"extremes":   {setOf("0.0.0.0/32", "255.255.255.255/32", "::/128", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128", "0:0:0:1::/128")},
-		"scattered":  {scatter(rng, "0.0.0.0/0", 3000, 12), scatter(rng, "::/0", 3000, 100)},
-		"sieved":     {scatter(rng, "64.0.0.0/2", sievedSpans, 6), scatter(rng, "2000::/12", sievedSpans, 96), setOf("100.0.0.0/8", "ff00::/8")},
-		"hashed": {
-			scatter(rng, "64.0.0.0/2", hashedSingles, 0), scatter(rng, "2000::/12", hashedSingles, 0), setOf("64.0.0.0/4", "2000::/14"),
+		"empty":       {{}},
+		"everything":  {setOf("0.0.0.0/0", "::/0")},
+		"extremes":    {setOf("0.0.0.0/32", "255.255.255.255/32", "::/128", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128", "0:0:0:1::/128")},
+		"scattered":   {scatter(rng, "0.0.0.0/0", 3000, 12), scatter(rng, "::/0", 3000, 100)},
+		"prefiltered": {scatter(rng, "64.0.0.0/2", prefilteredRanges, 6), scatter(rng, "2000::/12", prefilteredRanges, 96), setOf("100.0.0.0/8", "ff00::/8")},
+		"single addresses": {
+			scatter(rng, "64.0.0.0/2", prefilteredRanges/2, 0), scatter(rng, "2000::/12", prefilteredRanges/2, 0), setOf("64.0.0.0/4", "2000::/14"),
 			scatter(rng, "10.0.0.0/20", 2000, 0), scatter(rng, "10.0.0.0/20", 2000, 0), scatter(rng, "::/116", 2000, 0), scatter(rng, "::/116", 2000, 1),
 		},
 		"packed with outliers": {
@@ -50,7 +54,7 @@ func zoneShapes() map[string][]addrset.Set {
 	}
 }
 
-func sourcesOf(sets []addrset.Set) (sources []policy.IPSet) {
+func ipSetsOf(sets []addrset.Set) (sources []policy.IPSet) {
 	for _, set := range sets {
 		sources = append(sources, policy.IPSet{Members: set})
 	}
@@ -60,10 +64,10 @@ func sourcesOf(sets []addrset.Set) (sources []policy.IPSet) {
 func TestProgramFindsMembersAtEveryEdge(t *testing.T) {
 	f := newFixture(t, labtest.Namespace(t))
 	for name, sets := range zoneShapes() {
-		// Every other source is allowed, so that a wrong membership shows as well as a wrong span.
+		// Every other source is allowed, so that a wrong membership shows as well as a wrong range.
 		for firstAllowed := range min(len(sets), 2) {
 			rs := guarding(policy.TC, addrset.Set{})
-			rs.IPSets, rs.Rules[0].IPSets = sourcesOf(sets), nil
+			rs.IPSets, rs.Rules[0].IPSets = ipSetsOf(sets), nil
 			for i := firstAllowed; i < len(sets); i += 2 {
 				rs.Rules[0].IPSets = append(rs.Rules[0].IPSets, i)
 			}
@@ -80,56 +84,29 @@ func TestProgramFindsMembersAtEveryEdge(t *testing.T) {
 	}
 }
 
-// edgesOf returns the addresses on both sides of both ends of about so many of the set's spans.
-func edgesOf(set addrset.Set, spans int) (edges []netip.Addr) {
+// edgesOf returns the addresses on both sides of both ends of about so many of the set's ranges.
+func edgesOf(set addrset.Set, ranges int) (edges []netip.Addr) {
 	n := 0
 	for first, last := range set.Ranges() {
-		if n++; n%max(set.Len()/spans, 1) == 0 || n == 1 || n == set.Len() {
+		if n++; n%max(set.Len()/ranges, 1) == 0 || n == 1 || n == set.Len() {
 			edges = append(edges, first.Prev(), first, last, last.Next())
 		}
 	}
 	return slices.DeleteFunc(edges, func(ip netip.Addr) bool { return !ip.IsValid() })
 }
 
-func TestIndexLeavesFewSpansToSearch(t *testing.T) {
+func TestIndexLeavesFewRangesToSearch(t *testing.T) {
 	for name, sets := range zoneShapes() {
-		sources, numbering := sourcesOf(sets), newMemberships()
+		sources, numbering := ipSetsOf(sets), newMemberships()
 		ipv4, ipv6 := partitionOf(sources, addrset.IPv4, numbering), partitionOf(sources, addrset.IPv6, numbering)
 		ix := newIndex(ipv4, ipv6)
-		ix.addSpans(ipv4, ipv6)
 		for _, slot := range ix.slots {
 			if slot.Count > maxSearched {
-				t.Errorf("%s: a slot holds %d spans", name, slot.Count)
+				t.Errorf("%s: a slot holds %d ranges", name, slot.Count)
 			}
 		}
-		if spans := len(ipv4.starts) + len(ipv6.starts); len(ix.slots) > 3*spans {
-			t.Errorf("%s: %d slots for %d spans", name, len(ix.slots), spans)
-		}
-	}
-}
-
-func TestSinglesThatFindNoBucketStaySpans(t *testing.T) {
-	sets := zoneShapes()["hashed"]
-	for _, family := range addrset.Families {
-		whole, rest := partitionOf(sourcesOf(sets), family, newMemberships()), partitionOf(sourcesOf(sets), family, newMemberships())
-		rng, taken := rand.New(rand.NewPCG(4, 4)), map[addrset.Addr]uint32{}
-		rest.moveSingles(func(addr addrset.Addr, membership uint32) bool {
-			if rng.IntN(4) > 0 {
-				taken[addr] = membership
-			}
-			return taken[addr] != 0
-		})
-		if len(taken) < hashedSingles/2 || len(rest.starts) > len(whole.starts)-len(taken) {
-			t.Errorf("%d singles were taken, and %d of %d spans are left", len(taken), len(rest.starts), len(whole.starts))
-		}
-		for i, start := range whole.starts {
-			span, startsOne := slices.BinarySearchFunc(rest.starts, start, addrset.Addr.Compare)
-			if !startsOne {
-				span--
-			}
-			if got := cmp.Or(taken[start], rest.membership[span]); got != whole.membership[i] {
-				t.Fatalf("%v has membership %d, want %d", start.IP(family), got, whole.membership[i])
-			}
+		if ranges := len(ipv4.starts) + len(ipv6.starts); len(ix.slots) > 3*ranges {
+			t.Errorf("%s: %d slots for %d ranges", name, len(ix.slots), ranges)
 		}
 	}
 }

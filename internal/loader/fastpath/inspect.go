@@ -60,7 +60,7 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 	current := pl.current
 	r := Reading{NoConntrack: current.NoConntrack, Defers: current.HasFallback}
 	r.Present, r.Digest = current.Ruleset != "" || pl.found.anyAttached(), current.Ruleset
-	r.Unfinished, r.Unavailable = current.Amending || p.hasNext(), readNote(p.pin(refusalNote))
+	r.Unfinished, r.Unavailable = p.hasNext(), readNote(p.pin(refusalNote))
 	if err := p.probe(); err != nil {
 		r.Unavailable = err.Error()
 	}

@@ -47,7 +47,7 @@ func isNamed(rs *policy.Ruleset, iface *host.Interface) bool {
 }
 
 // unmatched describes an `interfaces` list that names nothing, or returns "".
-// That is no error, because at boot the guard comes before the network cards.
+// That is no error, because at boot the guard comes before the NICs.
 func (s *selection) unmatched() string {
 	if len(s.interfaces) > 0 || len(s.rules.Interfaces) == 0 {
 		return ""
@@ -72,10 +72,10 @@ func (s *selection) add(iface *host.Interface) {
 	}
 }
 
-// countsOn returns the sources that count on the named interface.
-func (s *selection) countsOn(name string) (mask bpfSourceMask) {
+// countsOn returns the sets that count on the named interface.
+func (s *selection) countsOn(name string) (mask bpfIpSetMask) {
 	for i := range s.rules.IPSets {
-		if source := &s.rules.IPSets[i]; len(source.Via) == 0 || name != "" && source.CountsOn(name) {
+		if set := &s.rules.IPSets[i]; len(set.Via) == 0 || name != "" && set.CountsOn(name) {
 			mask.add(i)
 		}
 	}

@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
@@ -70,11 +71,11 @@ func TestLoadWithFewestCapabilities(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			change, err := f.Switch(layer.Want{Ruleset: largest(), Host: h}, hasFallback, noStep)
+			tx, err := f.Begin(layer.Want{Ruleset: largest(), Host: h}, hasFallback, noStep)
 			if err != nil {
 				return err
 			}
-			return change.Commit()
+			return tx.Commit()
 		}))
 		if g := readGeneration(f.pin(currentDir)); g.ConntrackRefused || g.NoXDP != "" {
 			t.Errorf("part of the program was refused: %+v", g.label)
@@ -82,24 +83,39 @@ func TestLoadWithFewestCapabilities(t *testing.T) {
 		if r := f.read(t, largest()); len(r.Drift) > 0 || r.Interfaces[0].Hook != policy.XDP {
 			t.Errorf("read back %+v", r)
 		}
+		run := f.runnerOf(t, readGeneration(f.pin(currentDir)))
+		for source, want := range map[string]bool{"10.2.126.1": false, "10.2.124.1": true} {
+			for _, hook := range []policy.FastPath{policy.TC, policy.XDP} {
+				if got, err := run(hook, synFrame(netip.MustParseAddr(source))); err != nil || got != want {
+					t.Errorf("%s: %s dropped = %v (%v), want %v", hook, source, got, err, want)
+				}
+			}
+		}
 	}
 }
 
-func TestLoadPicksUpConntrackWhenItAppears(t *testing.T) {
+func TestARefusalIsNotForEver(t *testing.T) {
 	f := newFixture(t, labtest.Namespace(t))
-	rs := largest()
-	f.apply(t, rs)
-	_, _ = f.ns.Netlink.ConntrackTableList(1, unix.AF_INET) // Asking loads the module.
-	run := f.judge(t, rs)
-	if g := readGeneration(f.pin(currentDir)); g.NoConntrack != "" || g.NoXDP != "" {
-		t.Fatalf("part of the program is missing: %+v", g.label)
-	}
-	for source, want := range map[string]bool{"10.2.126.1": false, "10.2.124.1": true} {
-		for hook := range programNames {
-			if got, err := run(hook, udpFrame(netip.MustParseAddr(source), 0)); err != nil || got != want {
-				t.Errorf("%s: %s dropped = %v (%v), want %v", hook, source, got, err, want)
-			}
+	first, second := guarding(policy.TC, setOf("10.0.0.0/24")), guarding(policy.TC, setOf("10.0.1.0/24"))
+	load := func(rs *policy.Ruleset) error { return f.ns.Do(func() error { return f.switchTo(rs, nil) }) }
+	refuse := func(rs *policy.Ruleset) {
+		t.Helper()
+		_, err := lab.Get(f.ns, func() (*Transaction, error) {
+			return f.Begin(layer.Want{Ruleset: rs, Host: wideHost}, false, func(string) error { return unavailable("refused") })
+		})
+		if again := load(rs); !errors.Is(err, layer.ErrUnavailable) || !errors.Is(again, layer.ErrUnavailable) {
+			t.Fatalf("the refusal gave %v, and the next pass %v", err, again)
 		}
+	}
+
+	refuse(first)
+	labtest.Check(t, load(second))
+
+	refuse(first)
+	f.refused.until = f.refused.until.Add(-refusalPause)
+	labtest.Check(t, load(first))
+	if r := f.read(t, first); r.Unavailable != "" || r.Digest != first.Digest() {
+		t.Errorf("read back %+v", r)
 	}
 }
 

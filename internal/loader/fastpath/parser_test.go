@@ -34,6 +34,14 @@ func udpFrame(source netip.Addr, tags int, headers ...byte) []byte {
 	return append(frame, udp...)
 }
 
+// synFrame is udpFrame from an IPv4 source, turned into a bare SYN.
+func synFrame(source netip.Addr) []byte {
+	const protocol, flags = 14 + 9, 14 + 20 + 13
+	frame := udpFrame(source, 0)
+	frame[protocol], frame[flags] = unix.IPPROTO_TCP, 0x02
+	return frame
+}
+
 // modelled is a frame as a plain reading of the rules sees it.
 type modelled struct {
 	policy.Packet

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/cilium/ebpf"
 
@@ -30,17 +31,31 @@ type Path struct {
 		program ebpf.ProgramID
 		host    *host.Snapshot
 	}
-	// committed is the Ruleset of the last change, against which the next one's amendments are worked out.
-	committed *policy.Ruleset
-	// tidied is set while the lasting maps are known to hold nothing for other rules or layouts.
-	tidied bool
-	// refused is set once the kernel has refused the program; it would do so again.
-	refused error
+	// tidied is set while the persistent maps are known to hold nothing for other rules or layouts.
+	tidied  bool
+	refused refusal
+}
+
+// refusalPause spares an idle daemon from building the same program on every pass, only to hear the same.
+const refusalPause = 30 * time.Second
+
+// refusal is the last time that the kernel refused the program.
+type refusal struct {
+	err     error
+	ruleset string
+	until   time.Time
+}
+
+func (r refusal) standingFor(rs *policy.Ruleset) error {
+	if time.Now().Before(r.until) && r.ruleset == rs.Digest() {
+		return r.err
+	}
+	return nil
 }
 
 var _ layer.Layer = (*Path)(nil)
 
-// New returns the fast path whose pins are in the named namespace's folder of a bpffs.
+// New returns the fast path whose pins are in the named namespace's directory of a bpffs.
 func New(bpffs, namespaceID string) *Path {
 	return &Path{
 		bpffs: bpffs, dir: filepath.Join(bpffs, "portguard", namespaceID),
@@ -62,12 +77,7 @@ func (p *Path) Program() (*ebpf.Program, error) {
 func (p *Path) Retire() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.committed = nil
-	h, err := host.Read()
-	if err != nil {
-		return err
-	}
-	found, err := p.survey(h, func(*host.Interface) bool { return true })
+	found, err := p.readAttached(func(*host.Interface) bool { return true })
 	if err != nil {
 		return err
 	}
@@ -78,7 +88,7 @@ func (p *Path) Retire() error {
 	if err != nil {
 		return fmt.Errorf("detach the fast path: %w", err)
 	}
-	return removeAllBut(p.dir, lastingDir, refusalNote)
+	return removeAllBut(p.dir, persistentDir, refusalNote)
 }
 
 // Remove implements layer.Layer.

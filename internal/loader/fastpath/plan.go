@@ -11,7 +11,7 @@ import (
 // plan is what is wanted beside what the kernel holds: the start of both a change and a reading.
 type plan struct {
 	*selection
-	found   *survey
+	found   *attached
 	current *generation
 	// covered holds the interfaces that the current generation was given.
 	covered map[uint32]bpfInterface
@@ -25,7 +25,7 @@ func (p *Path) plan(want layer.Want) (*plan, error) {
 	}
 	var err error
 	// A node has hundreds of per-pod links, so they are looked at only if a policy has named them.
-	pl.found, err = p.survey(want.Host, func(iface *host.Interface) bool {
+	pl.found, err = p.readAttached(func(iface *host.Interface) bool {
 		return !iface.PerPod || pl.has(iface.Index) || pl.wasCovered(iface)
 	})
 	return pl, err
@@ -71,9 +71,6 @@ func (pl *plan) entries(hasFallback bool) map[uint32]bpfInterface {
 
 // damage says what has happened to the current generation's attachments.
 func (pl *plan) damage() (damage []string) {
-	if pl.current.Amending {
-		damage = append(damage, "a change to the fast path's zones did not finish")
-	}
 	for _, iface := range pl.interfaces {
 		found := pl.found.interfaces[iface.Index]
 		if len(found.ours) == 0 && pl.wasCovered(iface) && pl.current.refusal(policy.TC, iface.Index) == "" {

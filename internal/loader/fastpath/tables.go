@@ -12,10 +12,10 @@ import (
 	"portguard/internal/policy"
 )
 
-const portsPerProtocol = 1 << 16
-
-// portTableOf gives the place of each protocol's ports in rule_numbers; see rule_number_for in bpf/decide.h.
-var portTableOf = map[policy.Protocol]int{policy.TCP: 0, policy.UDP: 1, policy.SCTP: 2}
+// firstPortOf gives the place of each protocol's ports in rule_numbers.
+var firstPortOf = map[policy.Protocol]bpfConstant{
+	policy.TCP: bpfConstantTCP_PORTS, policy.UDP: bpfConstantUDP_PORTS, policy.SCTP: bpfConstantSCTP_PORTS,
+}
 
 // tables makes the arrays that hold a Ruleset. The first error sticks.
 type tables struct {
@@ -35,47 +35,43 @@ func (t *tables) fillRules(rs *policy.Ruleset, counters map[policy.RuleID]uint32
 	fillArray(t, bpfMapRules, len(guarding), func(rules []bpfRule) {
 		for i, rule := range guarding {
 			rules[i] = bpfRule{Counter: counters[rule.ID()], Enforces: rule.Enforces()}
-			for _, source := range rule.IPSets {
-				rules[i].Allowed.add(source)
+			for _, set := range rule.IPSets {
+				rules[i].Allowed.add(set)
 			}
 		}
 	})
-	portless := len(portTableOf) * portsPerProtocol
-	fillArray(t, bpfMapRuleNumbers, portless+256, func(numbers []uint8) {
+	fillArray(t, bpfMapRuleNumbers, int(bpfConstantRULE_NUMBERS), func(numbers []uint8) {
 		for i, rule := range guarding {
 			for _, ports := range rule.Ports {
-				start := portless + int(ports.Protocol)
-				if table, hasPorts := portTableOf[ports.Protocol]; hasPorts {
-					start = table * portsPerProtocol
+				start, hasPorts := firstPortOf[ports.Protocol]
+				if !hasPorts {
+					start = bpfConstantPORTLESS + bpfConstant(ports.Protocol)
 				}
 				for port := int(ports.First); port <= int(ports.Last); port++ {
-					numbers[start+port] = uint8(i + 1)
+					numbers[int(start)+port] = uint8(i + 1)
 				}
 			}
 		}
 	})
 }
 
-func (t *tables) fillSources(sources []policy.IPSet, settings *bpfSettings) {
+func (t *tables) fillIPSets(sets []policy.IPSet, settings *bpfSettings) {
 	numbering := newMemberships()
-	ipv4, ipv6 := partitionOf(sources, addrset.IPv4, numbering), partitionOf(sources, addrset.IPv6, numbering)
-	// The sieves stand in front of the buckets too, so they are made while the partitions are whole.
+	ipv4, ipv6 := partitionOf(sets, addrset.IPv4, numbering), partitionOf(sets, addrset.IPv6, numbering)
 	ix := newIndex(ipv4, ipv6)
-	settings.SkipsSieve = [...]bool{len(ipv4.starts) < sievedSpans, len(ipv6.starts) < sievedSpans}
-	settings.Buckets = [...]uint32{fillBuckets[bpfBucket4](t, bpfMapBuckets4, &ipv4), fillBuckets[bpfBucket6](t, bpfMapBuckets6, &ipv6)}
-	fillArray(t, bpfMapSpans4, len(ipv4.starts), func(spans []bpfSpan4) {
+	settings.SkipsPrefilter = [...]bool{len(ipv4.starts) < prefilteredRanges, len(ipv6.starts) < prefilteredRanges}
+	fillArray(t, bpfMapRanges4, len(ipv4.starts), func(ranges []bpfRange4) {
 		for i, start := range ipv4.starts {
-			spans[i] = bpfSpan4{Start: uint32(start.Lo), Membership: ipv4.membership[i]}
+			ranges[i] = bpfRange4{Start: uint32(start.Lo), Membership: ipv4.membership[i]}
 		}
 	})
-	fillArray(t, bpfMapSpans6, len(ipv6.starts), func(spans []bpfSpan6) {
+	fillArray(t, bpfMapRanges6, len(ipv6.starts), func(ranges []bpfRange6) {
 		for i, start := range ipv6.starts {
-			spans[i] = bpfSpan6{StartHigh: start.Hi, StartLow: start.Lo, Membership: ipv6.membership[i]}
+			ranges[i] = bpfRange6{StartHigh: start.Hi, StartLow: start.Lo, Membership: ipv6.membership[i]}
 		}
 	})
-	ix.addSpans(ipv4, ipv6)
 	settings.UnusedIndexLevels, settings.UnusedSearchSteps = uint32(maxIndexDepth-ix.depth), uint32(maxSearchSteps-bits.Len32(ix.mostSearched-1))
-	copyArray(t, bpfMapSieveBits, ix.sieveBits)
+	copyArray(t, bpfMapPrefilterBits, ix.prefilterBits)
 	copyArray(t, bpfMapIndexNodes, ix.nodes)
 	copyArray(t, bpfMapIndexSlots, ix.slots)
 	copyArray(t, bpfMapMemberships, numbering.masks)

@@ -89,21 +89,21 @@ func TestAnotherLayoutIsTakenOverWithNoGap(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			change, err := successor.Switch(layer.Want{Ruleset: rs, Host: h}, false, func(string) error {
+			tx, err := successor.Begin(layer.Want{Ruleset: rs, Host: h}, false, func(string) error {
 				n.expectGuarded(t)
 				return nil
 			})
 			if err != nil {
 				return err
 			}
-			return change.Commit()
+			return tx.Commit()
 		}))
 
 		n.expectGuarded(t)
 		if now := readGeneration(n.pin(currentDir)); !now.isOwn() || now.Programs[hook] == old.Programs[hook] {
 			t.Errorf("%s: the old generation is still there: %+v", hook, now.label)
 		}
-		wantPins := []string{currentDir, lastingDir}
+		wantPins := []string{currentDir, persistentDir}
 		if len(links) > 0 { // A clsact filter has no pin.
 			wantPins = append(wantPins, linksDir)
 		}

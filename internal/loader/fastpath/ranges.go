@@ -7,60 +7,60 @@ import (
 	"portguard/internal/policy"
 )
 
-func (m *bpfSourceMask) toggle(source int) { m.Words[source/64] ^= 1 << (source % 64) }
+func (m *bpfIpSetMask) toggle(set int) { m.Words[set/64] ^= 1 << (set % 64) }
 
-func (m *bpfSourceMask) add(source int) { m.Words[source/64] |= 1 << (source % 64) }
+func (m *bpfIpSetMask) add(set int) { m.Words[set/64] |= 1 << (set % 64) }
 
-func (m *bpfSourceMask) merge(other bpfSourceMask) {
+func (m *bpfIpSetMask) merge(other bpfIpSetMask) {
 	for i, word := range other.Words {
 		m.Words[i] |= word
 	}
 }
 
-// memberships numbers each combination of sources that some address has. Zero is the empty one.
+// memberships numbers each combination of sets that some address has. Zero is the empty one.
 type memberships struct {
-	masks   []bpfSourceMask
-	numbers map[bpfSourceMask]uint32
-	// lastToggle holds, for each source, the two memberships between which it last switched.
+	masks   []bpfIpSetMask
+	numbers map[bpfIpSetMask]uint32
+	// lastToggle holds, for each set, the two memberships between which it last switched.
 	// A big zone mostly switches between the same two, which spares the map.
 	lastToggle [policy.MaxIPSets][2]uint32
 }
 
 func newMemberships() *memberships {
-	return &memberships{masks: []bpfSourceMask{{}}, numbers: map[bpfSourceMask]uint32{{}: 0}}
+	return &memberships{masks: []bpfIpSetMask{{}}, numbers: map[bpfIpSetMask]uint32{{}: 0}}
 }
 
-// toggle returns the membership that differs from the given one in just that source.
-func (m *memberships) toggle(from uint32, source int) uint32 {
-	if pair := m.lastToggle[source]; pair[0] != pair[1] && (from == pair[0] || from == pair[1]) {
+// toggle returns the membership that differs from the given one in just that set.
+func (m *memberships) toggle(from uint32, set int) uint32 {
+	if pair := m.lastToggle[set]; pair[0] != pair[1] && (from == pair[0] || from == pair[1]) {
 		return pair[0] ^ pair[1] ^ from
 	}
 	mask := m.masks[from]
-	mask.toggle(source)
+	mask.toggle(set)
 	to, known := m.numbers[mask]
 	if !known {
 		to = uint32(len(m.masks))
 		m.masks = append(m.masks, mask)
 		m.numbers[mask] = to
 	}
-	m.lastToggle[source] = [2]uint32{from, to}
+	m.lastToggle[set] = [2]uint32{from, to}
 	return to
 }
 
-// partition cuts a family's whole address space into spans, each running up to the next one's start.
+// partition cuts a family's whole address space into ranges, each running up to the next one's start.
 type partition struct {
 	starts     []addrset.Addr
 	membership []uint32
 }
 
-// partitionOf sweeps over the edges of all sources in order.
-func partitionOf(sources []policy.IPSet, family addrset.Family, numbering *memberships) partition {
+// partitionOf sweeps over the edges of all sets in order.
+func partitionOf(sets []policy.IPSet, family addrset.Family, numbering *memberships) partition {
 	var edges edgeQueue
 	size := 1
-	for i := range sources {
-		if spans := sources[i].Members.Spans(family); len(spans) > 0 {
-			edges = append(edges, &edge{source: i, at: spans[0].First, spans: spans})
-			size += 2 * len(spans)
+	for i := range sets {
+		if ranges := sets[i].Members.Spans(family); len(ranges) > 0 {
+			edges = append(edges, &edge{set: i, at: ranges[0].First, ranges: ranges})
+			size += 2 * len(ranges)
 		}
 	}
 	heap.Init(&edges)
@@ -68,7 +68,7 @@ func partitionOf(sources []policy.IPSet, family addrset.Family, numbering *membe
 	p := partition{make([]addrset.Addr, 1, size), make([]uint32, 1, size)}
 	for len(edges) > 0 {
 		next, last := edges[0], len(p.starts)-1
-		membership := numbering.toggle(p.membership[last], next.source)
+		membership := numbering.toggle(p.membership[last], next.set)
 		if p.starts[last] == next.at {
 			p.membership[last] = membership
 		} else {
@@ -83,23 +83,23 @@ func partitionOf(sources []policy.IPSet, family addrset.Family, numbering *membe
 	return p
 }
 
-// edge is the next address at which a source starts or stops holding addresses.
+// edge is the next address at which a set starts or stops holding addresses.
 type edge struct {
-	source int
+	set    int
 	at     addrset.Addr
-	spans  []addrset.Span
+	ranges []addrset.Span
 	stops  bool
 }
 
 func (e *edge) advance(family addrset.Family) bool {
 	if e.stops = !e.stops; e.stops {
-		e.at = e.spans[0].Last.Next()
-		return e.spans[0].Last != family.Max()
+		e.at = e.ranges[0].Last.Next()
+		return e.ranges[0].Last != family.Max()
 	}
-	if e.spans = e.spans[1:]; len(e.spans) == 0 {
+	if e.ranges = e.ranges[1:]; len(e.ranges) == 0 {
 		return false
 	}
-	e.at = e.spans[0].First
+	e.at = e.ranges[0].First
 	return true
 }
 

@@ -17,30 +17,30 @@ import (
 	"portguard/internal/policy"
 )
 
-// lastingPins names the pin of each map that outlasts generations. A map whose key or value
+// persistentPins names the pin of each map that outlasts generations. A map whose key or value
 // changes gets a new name, since sizes alone do not show such a change.
-var lastingPins = map[string]string{
-	bpfMapCounts:       "counts-v1",
-	bpfMapSightings:    "sightings-v1",
-	bpfMapEvents:       "events-v1",
-	bpfMapLastEvent:    "last-event-v1",
-	bpfMapEventBudgets: "event-budgets-v1",
+var persistentPins = map[string]string{
+	bpfMapCounts:         "counts-v1",
+	bpfMapAuditedSources: "sightings-v1",
+	bpfMapEvents:         "events-v1",
+	bpfMapLastEvent:      "last-event-v1",
+	bpfMapEventBudgets:   "event-budgets-v1",
 }
 
-func lastingPinNames() []string { return slices.Collect(maps.Values(lastingPins)) }
+func persistentPinNames() []string { return slices.Collect(maps.Values(persistentPins)) }
 
-// openLasting adds the lasting maps to t, making those that are missing.
-func (p *Path) openLasting(t *tables) error {
-	if err := os.MkdirAll(p.pin(lastingDir), dirMode); err != nil {
+// openPersistent adds the persistent maps to t, making those that are missing.
+func (p *Path) openPersistent(t *tables) error {
+	if err := os.MkdirAll(p.pin(persistentDir), dirMode); err != nil {
 		return err
 	}
-	for name, pin := range lastingPins {
-		m, err := p.lastingMap(name)
+	for name, pin := range persistentPins {
+		m, err := p.persistentMap(name)
 		if m != nil {
 			t.maps[name] = m
 			t.spec.Maps[name].MaxEntries = m.MaxEntries()
 		} else if err == nil {
-			err = t.pinNew(name, filepath.Join(p.pin(lastingDir), pin))
+			err = t.pinNew(name, filepath.Join(p.pin(persistentDir), pin))
 		}
 		if err != nil {
 			return err
@@ -49,9 +49,9 @@ func (p *Path) openLasting(t *tables) error {
 	return nil
 }
 
-// lastingMap returns nil and no error if the map is not pinned.
-func (p *Path) lastingMap(name string) (*ebpf.Map, error) {
-	path := filepath.Join(p.pin(lastingDir), lastingPins[name])
+// persistentMap returns nil and no error if the map is not pinned.
+func (p *Path) persistentMap(name string) (*ebpf.Map, error) {
+	path := filepath.Join(p.pin(persistentDir), persistentPins[name])
 	_, err := os.Stat(path)
 	var m *ebpf.Map
 	if err == nil {
@@ -63,9 +63,9 @@ func (p *Path) lastingMap(name string) (*ebpf.Map, error) {
 	return m, nil
 }
 
-// readLasting returns all entries of a lasting map, and none if it is not pinned.
-func readLasting[K comparable, V any](p *Path, name string) (map[K]V, error) {
-	m, err := p.lastingMap(name)
+// readPersistent returns all entries of a persistent map, and none if it is not pinned.
+func readPersistent[K comparable, V any](p *Path, name string) (map[K]V, error) {
+	m, err := p.persistentMap(name)
 	if m == nil {
 		return nil, err
 	}
@@ -91,16 +91,16 @@ func entriesOf[K comparable, V any](m *ebpf.Map) (map[K]V, error) {
 
 // AuditedSources implements layer.Layer.
 func (p *Path) AuditedSources() ([]layer.AuditedSource, error) {
-	entries, err := readLasting[bpfSightingKey, bpfSighting](p, bpfMapSightings)
+	entries, err := readPersistent[bpfAuditedSourceKey, bpfAuditedSource](p, bpfMapAuditedSources)
 	boot := bootTime()
-	sightings := make([]layer.AuditedSource, 0, len(entries))
+	sources := make([]layer.AuditedSource, 0, len(entries))
 	for key, seen := range entries {
-		sightings = append(sightings, layer.AuditedSource{
+		sources = append(sources, layer.AuditedSource{
 			Rule: policy.RuleID(key.Rule), Source: addrFrom(key.Source.Words, uint8(key.IpVersion)), Packets: seen.Packets,
 			First: boot.Add(time.Duration(seen.FirstBootNs)), Last: boot.Add(time.Duration(seen.LastBootNs)),
 		})
 	}
-	return sightings, err
+	return sources, err
 }
 
 // bootTime is the moment from which the program's time stamps count.

@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -34,21 +35,21 @@ func (h hooks) on(hook policy.FastPath) *attachment {
 	return nil
 }
 
-// survey is what the interfaces themselves report. A pin proves nothing: its interface may have
+// attached is what the interfaces themselves report. A pin proves nothing: its interface may have
 // been deleted, or moved to another namespace.
-type survey struct {
+type attached struct {
 	interfaces map[int]hooks
 	// all holds every attachment of ours, also those that guard nothing any more.
 	all []*attachment
 }
 
-func (s *survey) close() {
+func (s *attached) close() {
 	for _, a := range s.all {
 		a.Close()
 	}
 }
 
-func (s *survey) anyAttached() bool {
+func (s *attached) anyAttached() bool {
 	for _, h := range s.interfaces {
 		if len(h.ours) > 0 {
 			return true
@@ -57,9 +58,9 @@ func (s *survey) anyAttached() bool {
 	return false
 }
 
-// survey looks at the interfaces that have a pin, and at those that `look` picks.
-func (p *Path) survey(h *host.Snapshot, look func(*host.Interface) bool) (_ *survey, err error) {
-	s := &survey{interfaces: map[int]hooks{}}
+// readAttached looks at the interfaces that have a pin, and at those that `look` picks.
+func (p *Path) readAttached(look func(*host.Interface) bool) (_ *attached, err error) {
+	s := &attached{interfaces: map[int]hooks{}}
 	defer func() {
 		if err != nil {
 			s.close()
@@ -83,9 +84,14 @@ func (p *Path) survey(h *host.Snapshot, look func(*host.Interface) bool) (_ *sur
 	for _, a := range s.all {
 		pinned[a.ifindex] = true
 	}
-	for i := range h.Interfaces {
-		if iface := &h.Interfaces[i]; pinned[iface.Index] || !iface.Loopback && look(iface) {
-			if s.interfaces[iface.Index], err = p.hooksOf(s, iface.Index); err != nil {
+	// The caller's snapshot may be older than the last change to a hook.
+	interfaces, err := host.ReadInterfaces()
+	if err != nil {
+		return nil, fmt.Errorf("list the interfaces: %w", err)
+	}
+	for i := range interfaces {
+		if iface := &interfaces[i]; pinned[iface.Index] || !iface.Loopback && look(iface) {
+			if s.interfaces[iface.Index], err = p.hooksOf(s, iface); err != nil {
 				return nil, fmt.Errorf("see what is attached to %q: %w", iface.Name, err)
 			}
 		}
@@ -93,7 +99,7 @@ func (p *Path) survey(h *host.Snapshot, look func(*host.Interface) bool) (_ *sur
 	return s, nil
 }
 
-func (s *survey) addLink(l link.Link, path string) error {
+func (s *attached) addLink(l link.Link, path string) error {
 	a, err := attachmentOf(l, path)
 	if err != nil {
 		return errors.Join(err, l.Close())
@@ -102,21 +108,18 @@ func (s *survey) addLink(l link.Link, path string) error {
 	return nil
 }
 
-func (p *Path) hooksOf(s *survey, ifindex int) (h hooks, err error) {
-	device, err := netlink.LinkByIndex(ifindex)
-	if errors.As(err, &netlink.LinkNotFoundError{}) {
-		return h, nil
-	} else if err != nil {
-		return h, err
-	}
-	if xdp := device.Attrs().Xdp; xdp != nil && xdp.ProgId != 0 {
-		h.foreignXDP = ebpf.ProgramID(xdp.ProgId)
+func (p *Path) hooksOf(s *attached, iface *host.Interface) (h hooks, err error) {
+	ifindex := iface.Index
+	if h.foreignXDP = ebpf.ProgramID(cmp.Or(iface.XDP.Driver, iface.XDP.Generic, iface.XDP.Offload)); h.foreignXDP != 0 {
 		if a := p.linkFor(s, policy.XDP, ifindex, h.foreignXDP); a != nil {
 			h.ours, h.foreignXDP = append(h.ours, a), 0
 		}
 	}
 
-	programs, _ := queryTCX(ifindex) // A kernel without TCX has no such programs.
+	programs, err := queryTCX(ifindex)
+	if err != nil && !isGone(err) && kernelHasTCX() {
+		return h, fmt.Errorf("list the TCX programs: %w", err)
+	}
 	for _, program := range programs {
 		if a := p.linkFor(s, policy.TC, ifindex, program.ID); a != nil {
 			a.overtaken = h.sharedTC
@@ -127,7 +130,7 @@ func (p *Path) hooksOf(s *survey, ifindex int) (h hooks, err error) {
 	}
 
 	filters, err := listFilters(ifindex, netlink.HANDLE_MIN_INGRESS)
-	if err != nil {
+	if err != nil && !isGone(err) {
 		return h, err
 	}
 	ours := filterAttachments(filters)
@@ -138,7 +141,7 @@ func (p *Path) hooksOf(s *survey, ifindex int) (h hooks, err error) {
 }
 
 // linkFor returns our link behind a program that an interface reports, or nil if it is somebody else's.
-func (p *Path) linkFor(s *survey, hook policy.FastPath, ifindex int, program ebpf.ProgramID) *attachment {
+func (p *Path) linkFor(s *attached, hook policy.FastPath, ifindex int, program ebpf.ProgramID) *attachment {
 	matches := func(a *attachment) bool { return a.hook == hook && a.ifindex == ifindex && a.program == program }
 	if i := slices.IndexFunc(s.all, matches); i >= 0 {
 		return s.all[i]
@@ -166,12 +169,16 @@ func (p *Path) isOurProgram(id ebpf.ProgramID) bool {
 	if ours, known := p.knownPrograms[id]; known {
 		return ours
 	}
-	ours := false
-	if program, err := ebpf.NewProgramFromID(id); err == nil {
-		defer program.Close()
-		info, err := program.Info()
-		ours = err == nil && strings.HasPrefix(info.Name, programPrefix)
+	program, err := ebpf.NewProgramFromID(id)
+	if err != nil {
+		return false
 	}
+	defer program.Close()
+	info, err := program.Info()
+	if err != nil {
+		return false
+	}
+	ours := strings.HasPrefix(info.Name, programPrefix)
 	if len(p.knownPrograms) >= remembered {
 		clear(p.knownPrograms)
 	}

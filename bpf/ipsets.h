@@ -1,0 +1,133 @@
+// From an address to the IP sets that hold it: an index narrows the ranges to a few, and a binary
+// search picks one. A large policy has a prefilter in front of that.
+// internal/loader/fastpath/index.go builds what is searched here.
+#pragma once
+
+#include "tables.h"
+
+#define NO_MEMBERSHIP 0
+
+enum family {
+	IPV4,
+	IPV6,
+	FAMILIES,
+};
+
+static __always_inline __u32 slot_in(const struct index_node *node, __u64 high, __u64 low)
+{
+	if (high < node->base_high || (high == node->base_high && low < node->base_low))
+		return node->first_slot;
+	high -= node->base_high + (low < node->base_low);
+	low -= node->base_low;
+
+	__u64 slot = node->last_slot;
+	if (node->shift >= 64)
+		slot = high >> (node->shift & 63);
+	else if (high == 0)
+		slot = low >> (node->shift & 63);
+	return node->first_slot + (slot < node->last_slot ? slot : node->last_slot);
+}
+
+// A large zone's ranges outgrow the processor's cache. Its prefilter does not, and stops most
+// outsiders.
+static __always_inline bool passes_prefilter(enum family family, __u64 high, __u64 low)
+{
+	if (settings.skips_prefilter[family])
+		return true;
+	const struct index_node *prefilter = element_at(&index_nodes, FAMILIES + family);
+	if (!prefilter)
+		return false;
+	__u32 bit = slot_in(prefilter, high, low);
+	const __u64 *word = element_at(&prefilter_bits, bit / 64);
+	return word && (*word >> bit % 64 & 1);
+}
+
+static __always_inline struct index_slot candidate_ranges(enum family family, __u64 high, __u64 low)
+{
+	__u32 next = family;
+#pragma unroll
+	for (int depth = 0; depth < MAX_INDEX_DEPTH; depth++) {
+		if (settings.unused_index_levels >= MAX_INDEX_DEPTH - depth)
+			break;
+		const struct index_node *node = element_at(&index_nodes, next);
+		if (!node)
+			break;
+		const struct index_slot *slot = element_at(&index_slots, slot_in(node, high, low));
+		if (!slot)
+			break;
+		if (slot->count)
+			return *slot;
+		next = slot->first;
+	}
+	return (struct index_slot){};
+}
+
+static __always_inline __u32 search_ranges4(__u32 address)
+{
+	struct index_slot candidates = candidate_ranges(IPV4, 0, address);
+	__u32 first = candidates.first, count = candidates.count;
+	if (!count)
+		return NO_MEMBERSHIP;
+#pragma unroll
+	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
+		__u32 half = count / 2;
+		if (settings.unused_search_steps >= MAX_SEARCH_STEPS - step || !half)
+			break;
+		const struct range4 *middle = element_at(&ranges4, first + half);
+		if (!middle)
+			return NO_MEMBERSHIP;
+		// Arithmetic in place of a branch that the processor could only guess.
+		__s64 below = ((__s64)address - middle->start) >> 63;
+		first += half & ~below;
+		count -= half;
+	}
+	const struct range4 *range = element_at(&ranges4, first);
+	return range ? range->membership : NO_MEMBERSHIP;
+}
+
+static __always_inline __u32 search_ranges6(__u64 high, __u64 low)
+{
+	struct index_slot candidates = candidate_ranges(IPV6, high, low);
+	__u32 first = candidates.first, count = candidates.count;
+	if (!count)
+		return NO_MEMBERSHIP;
+#pragma unroll
+	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
+		__u32 half = count / 2;
+		if (settings.unused_search_steps >= MAX_SEARCH_STEPS - step || !half)
+			break;
+		const struct range6 *middle = element_at(&ranges6, first + half);
+		if (!middle)
+			return NO_MEMBERSHIP;
+		if (middle->start_high < high ||
+		    (middle->start_high == high && middle->start_low <= low))
+			first += half;
+		count -= half;
+	}
+	const struct range6 *range = element_at(&ranges6, first);
+	return range ? range->membership : NO_MEMBERSHIP;
+}
+
+// Returns an index into `memberships`.
+static __always_inline __u32 membership_in(enum family family, __u64 high, __u64 low)
+{
+	if (!passes_prefilter(family, high, low))
+		return NO_MEMBERSHIP;
+	return family == IPV4 ? search_ranges4(low) : search_ranges6(high, low);
+}
+
+static __always_inline __u64 host_order64(const __be32 words[2])
+{
+	return (__u64)bpf_ntohl(words[0]) << 32 | bpf_ntohl(words[1]);
+}
+
+static __always_inline const struct ip_set_mask *ip_sets_of(const struct packet *packet)
+{
+	const __be32 *words = packet->source.words;
+	__u32 membership = NO_MEMBERSHIP;
+	if (packet->ip_version == 4)
+		membership = membership_in(IPV4, 0, bpf_ntohl(words[0]));
+	else if (packet->ip_version == 6)
+		membership = membership_in(IPV6, host_order64(words), host_order64(words + 2));
+	return element_at(&memberships, membership);
+}
