@@ -23,6 +23,9 @@ type TrackedFlow struct {
 	Live bool
 	// Adopted is set if tracking began after the handshake, so that Original is merely who spoke next.
 	Adopted bool
+
+	// halfOpen is set for a TCP connection that is being opened, or that one side has closed.
+	halfOpen bool
 }
 
 // Tuple is one direction of a flow.
@@ -33,7 +36,9 @@ const (
 	protoinfoSCTP      = 3
 	protoinfoSCTPState = 1
 
+	trackedTCPSynSent      = 1
 	trackedTCPEstablished  = 3
+	trackedTCPCloseWait    = 5
 	trackedSCTPEstablished = 4
 
 	trackedWindowScale = 0x01
@@ -42,15 +47,24 @@ const (
 
 // TrackedFlows lists the tracked flows. Without CAP_NET_ADMIN the error matches fs.ErrPermission.
 func TrackedFlows() ([]TrackedFlow, error) {
+	return trackedFlows(func(policy.Protocol, Tuple) bool { return true })
+}
+
+// trackedFlows lists, from every zone, the flows that wanted picks by their reply direction.
+func trackedFlows(wanted func(policy.Protocol, Tuple) bool) ([]TrackedFlow, error) {
 	// Asking a kernel that tracks nothing would make it load the modules.
-	if _, err := os.Stat("/proc/sys/net/netfilter/nf_conntrack_count"); errors.Is(err, fs.ErrNotExist) {
+	count, err := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
+	if errors.Is(err, fs.ErrNotExist) || string(count) == "0\n" {
 		return nil, nil
 	}
 	flows, err := RetryDump(func() (flows []TrackedFlow, err error) {
 		request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|nl.IPCTNL_MSG_CT_GET, unix.NLM_F_DUMP)
 		request.AddData(&nl.Nfgenmsg{NfgenFamily: unix.AF_UNSPEC, Version: nl.NFNETLINK_V0})
 		err = request.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-			flows = append(flows, parseFlow(parseAttributes(message[nl.SizeofNfgenmsg:])))
+			attrs := parseAttributes(message[nl.SizeofNfgenmsg:])
+			if protocol, reply := parseTuple(attrs.nested(nl.CTA_TUPLE_REPLY)); wanted(protocol, reply) {
+				flows = append(flows, parseFlow(attrs, reply))
+			}
 			return true
 		})
 		return flows, err
@@ -62,15 +76,16 @@ func TrackedFlows() ([]TrackedFlow, error) {
 }
 
 // parseFlow stands in for the netlink library's parser, which skips TCP's flags and SCTP's ports.
-func parseFlow(attrs attributes) TrackedFlow {
-	flow := TrackedFlow{Live: true}
+func parseFlow(attrs attributes, reply Tuple) TrackedFlow {
+	flow := TrackedFlow{Reply: reply, Live: true}
 	flow.Protocol, flow.Original = parseTuple(attrs.nested(nl.CTA_TUPLE_ORIG))
-	_, flow.Reply = parseTuple(attrs.nested(nl.CTA_TUPLE_REPLY))
 	info := attrs.nested(nl.CTA_PROTOINFO)
 	switch flow.Protocol {
 	case policy.TCP:
 		tcp := info.nested(nl.CTA_PROTOINFO_TCP)
-		flow.Live = tcp.number(nl.CTA_PROTOINFO_TCP_STATE) == trackedTCPEstablished
+		state := tcp.number(nl.CTA_PROTOINFO_TCP_STATE)
+		flow.Live = state == trackedTCPEstablished
+		flow.halfOpen = !flow.Live && trackedTCPSynSent <= state && state <= trackedTCPCloseWait
 		// Having missed the SYN, the kernel knows no window scale, and stops checking the window.
 		flags := tcp.value(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL)
 		flow.Adopted = len(flags) > 0 && flags[0]&(trackedLiberal|trackedWindowScale) == trackedLiberal

@@ -3,6 +3,7 @@ package host
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
@@ -16,8 +17,11 @@ import (
 // skipStatistics is RTEXT_FILTER_SKIP_STATS. It spares the kernel summing each link's per-CPU IPv6 counters.
 const skipStatistics = 1 << 3
 
+// aliasKinds are further devices on their parent's own network.
+var aliasKinds = []string{"macvlan", "macvtap", "ipvlan", "ipvtap"}
+
 // stackedKinds receive what arrives on their parent. For other kinds IFLA_LINK is a peer or an underlay.
-var stackedKinds = []string{"vlan", "macvlan", "macvtap", "ipvlan", "ipvtap"}
+var stackedKinds = append([]string{"vlan"}, aliasKinds...)
 
 // podLinkName matches only names with a hash in them, which nobody gives to a NIC.
 var podLinkName = regexp.MustCompile(`^(` + strings.Join([]string{
@@ -112,6 +116,48 @@ func (s *Snapshot) Receiver(link *Interface) *Interface {
 		}
 		link = master
 	}
+}
+
+// aliased returns the device under a macvlan or ipvlan, else link itself.
+func (s *Snapshot) aliased(link *Interface) *Interface {
+	if !slices.Contains(aliasKinds, link.Kind) {
+		return link
+	}
+	return cmp.Or(s.Interface(link.Parent), link)
+}
+
+// SameWire returns link and the interfaces that are on its network by way of macvlan or ipvlan.
+func (s *Snapshot) SameWire(link *Interface) []*Interface {
+	var wire []*Interface
+	for i := range s.Interfaces {
+		if other := &s.Interfaces[i]; s.aliased(other).Index == s.aliased(link).Index {
+			wire = append(wire, other)
+		}
+	}
+	return wire
+}
+
+// ViaNames returns the names by which a zone's `via` can name link: its own and, for a macvlan or
+// ipvlan that holds an address, that of the device under it.
+func (s *Snapshot) ViaNames(link *Interface) []string {
+	if parent := s.aliased(link); parent != link && len(link.Addresses) > 0 {
+		return []string{link.Name, parent.Name}
+	}
+	return []string{link.Name}
+}
+
+// Packet describes, for Ruleset.Judge, a packet that arrives on the named interface.
+// A name that this host lacks, or none, is taken as it is.
+func (s *Snapshot) Packet(source netip.Addr, protocol policy.Protocol, port uint16, arrivesOn string) policy.Packet {
+	packet := policy.Packet{Source: source, Protocol: protocol, Port: port, Interface: arrivesOn}
+	if link := s.Named(arrivesOn); link != nil {
+		link = s.Receiver(link)
+		packet.Interface, packet.Forged = link.Name, s.Forged(link).Contains(source)
+		if names := s.ViaNames(link); len(names) > 1 {
+			packet.Parent = names[1]
+		}
+	}
+	return packet
 }
 
 // CheckVia refuses a `via` that names an enslaved port, on which IP never receives a packet.

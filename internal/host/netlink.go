@@ -12,6 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// addressFamilies is indexed by addrset.Family.
+var addressFamilies = [...]uint8{unix.AF_INET, unix.AF_INET6}
+
 // dumpAttempts bounds the retries of one dump, to about a second of waiting in all.
 const dumpAttempts = 45
 
@@ -45,12 +48,16 @@ func openRouteSocket() (*routeSocket, error) {
 
 func (s *routeSocket) close() { s.handle.Close() }
 
+func (s *routeSocket) request(command, flags int, parts ...nl.NetlinkRequestData) *nl.NetlinkRequest {
+	request := nl.NewNetlinkRequest(command, flags)
+	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: &s.handle}
+	request.Data = parts
+	return request
+}
+
 func (s *routeSocket) dump(command int, parts ...nl.NetlinkRequestData) ([][]byte, error) {
 	return RetryDump(func() ([][]byte, error) {
-		request := nl.NewNetlinkRequest(command, unix.NLM_F_DUMP)
-		request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: &s.handle}
-		request.Data = parts
-		return request.Execute(unix.NETLINK_ROUTE, 0)
+		return s.request(command, unix.NLM_F_DUMP, parts...).Execute(unix.NETLINK_ROUTE, 0)
 	})
 }
 

@@ -29,23 +29,35 @@ func Read() (*Snapshot, error) {
 	}
 	defer socket.close()
 
-	s := &Snapshot{Local: slices.Clone(alwaysLocal)}
+	s, err := readInterfaces(socket)
+	if err != nil {
+		return nil, err
+	}
+	if s.Forwarded, err = s.readForwarded(); err != nil {
+		return nil, fmt.Errorf("list the IPVS services: %w", err)
+	}
+	if err := s.readForged(socket); err != nil {
+		return nil, fmt.Errorf("look up the routes to private addresses: %w", err)
+	}
+	return s, nil
+}
+
+// readInterfaces fills Interfaces and Local.
+func readInterfaces(socket *routeSocket) (s *Snapshot, err error) {
+	s = &Snapshot{Local: slices.Clone(alwaysLocal)}
 	if s.Interfaces, err = readLinks(socket); err != nil {
 		return nil, fmt.Errorf("list the interfaces: %w", err)
 	}
 	if err := s.readAddresses(socket); err != nil {
 		return nil, fmt.Errorf("list the addresses: %w", err)
 	}
-	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+	for _, family := range addressFamilies {
 		if err := s.readLocalRoutes(socket, family); err != nil {
 			return nil, fmt.Errorf("list the local routes: %w", err)
 		}
 	}
 	slices.SortFunc(s.Local, netip.Prefix.Compare)
 	s.Local = slices.Compact(s.Local)
-	if s.Forwarded, err = s.readForwarded(); err != nil {
-		return nil, fmt.Errorf("list the IPVS services: %w", err)
-	}
 	return s, nil
 }
 

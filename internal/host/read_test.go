@@ -275,8 +275,13 @@ func BenchmarkRead(b *testing.B) {
 	for i := range 50_000 {
 		labtest.Check(b, ns.Route("br0", "", fmt.Sprintf("10.%d.%d.0/24", i>>8, i&0xff)))
 	}
-	for b.Loop() {
-		_, err := lab.Get(ns, host.Read)
-		labtest.Check(b, err)
+	read := func(b *testing.B) {
+		for b.Loop() {
+			_, err := lab.Get(ns, host.Read)
+			labtest.Check(b, err)
+		}
 	}
+	b.Run("private", read)
+	labtest.Check(b, ns.Address("br0", "198.51.100.5/24"))
+	b.Run("public", read)
 }

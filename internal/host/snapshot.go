@@ -4,6 +4,7 @@ package host
 import (
 	"net/netip"
 
+	"portguard/internal/addrset"
 	"portguard/internal/policy"
 )
 
@@ -17,6 +18,9 @@ type Snapshot struct {
 	Local []netip.Prefix
 	// Forwarded holds the IPVS services on Service addresses, sorted. They look local and are not.
 	Forwarded []Service
+
+	// forged is keyed by interface index.
+	forged map[int]addrset.Set
 }
 
 // Interface is a network device.

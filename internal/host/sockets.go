@@ -40,14 +40,20 @@ func (s Socket) Accepts(to netip.AddrPort) bool {
 
 // From linux/inet_diag.h and the kernel's TCP and SCTP states.
 const (
-	diagRequestSize = 56
-	diagMessageSize = 72
-	diagV6Only      = 11
-	diagLocals      = 12
-	diagPeers       = 13
+	diagRequestSize     = 56
+	diagRequestBytecode = 1
+	diagMessageSize     = 72
+	diagInfo            = 2
+	diagV6Only          = 11
+	diagLocals          = 12
+	diagPeers           = 13
 
 	stateEstablished     = 1
+	stateSynSent         = 2
+	stateFinWait1        = 4
+	stateFinWait2        = 5
 	stateUnconnected     = 7
+	stateCloseWait       = 8
 	stateListen          = 10
 	stateSCTPEstablished = 3
 )
@@ -55,22 +61,57 @@ const (
 // Sockets lists a protocol's listening and established sockets. It needs no privileges.
 // An SCTP socket appears once for each address that it listens on, or that its peer has.
 func Sockets(protocol policy.Protocol) ([]Socket, error) {
-	var sockets []Socket
-	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
-		messages, err := RetryDump(func() ([][]byte, error) { return dumpSockets(family, protocol) })
-		if errors.Is(err, unix.ENOENT) {
-			if protocol == policy.SCTP && !hasProcFile("net/sctp") {
-				return nil, nil
-			}
-			return nil, fmt.Errorf("the kernel cannot list %s sockets; try `modprobe %[1]s_diag`", protocol)
-		} else if err != nil {
-			return nil, fmt.Errorf("list the %s sockets: %w", protocol, err)
-		}
-		for _, message := range messages {
-			sockets = append(sockets, parseSocket(protocol, message)...)
-		}
+	query := socketQuery{protocol: protocol, states: 1<<stateEstablished | 1<<listeningState(protocol)}
+	return dumpSockets(query, func(message []byte, attrs attributes) []Socket { return parseSocket(protocol, message, attrs) })
+}
+
+// socketQuery is an inet_diag_req_v2.
+type socketQuery struct {
+	protocol policy.Protocol
+	// states and extensions are bit masks.
+	states     uint32
+	extensions uint8
+	// filter is inet_diag bytecode, or nil for every socket.
+	filter []byte
+}
+
+func (q socketQuery) request(family uint8) *nl.NetlinkRequest {
+	body := make([]byte, diagRequestSize)
+	body[0], body[1], body[2] = family, uint8(q.protocol), q.extensions
+	binary.NativeEndian.PutUint32(body[4:], q.states)
+	request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
+	request.AddRawData(body)
+	if q.filter != nil {
+		request.AddRawData(nl.NewRtAttr(diagRequestBytecode, q.filter).Serialize())
 	}
-	return sockets, nil
+	return request
+}
+
+// dumpSockets gathers what parse makes of each inet_diag_msg, in both families.
+func dumpSockets[T any](q socketQuery, parse func(message []byte, attrs attributes) []T) ([]T, error) {
+	all, err := RetryDump(func() (all []T, err error) {
+		for _, family := range addressFamilies {
+			err := q.request(family).ExecuteIter(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY, func(message []byte) bool {
+				if len(message) >= diagMessageSize {
+					all = append(all, parse(message, parseAttributes(message[diagMessageSize:]))...)
+				}
+				return true
+			})
+			if err != nil {
+				return nil, err
+			}
+		}
+		return all, nil
+	})
+	switch {
+	case err == nil:
+		return all, nil
+	case !errors.Is(err, unix.ENOENT):
+		return nil, fmt.Errorf("list the %s sockets: %w", q.protocol, err)
+	case q.protocol == policy.SCTP && !hasProcFile("net/sctp"):
+		return nil, nil
+	}
+	return nil, fmt.Errorf("the kernel cannot list %s sockets; try `modprobe %[1]s_diag`", q.protocol)
 }
 
 func hasProcFile(name string) bool {
@@ -85,21 +126,8 @@ func listeningState(protocol policy.Protocol) uint8 {
 	return stateListen
 }
 
-func dumpSockets(family uint8, protocol policy.Protocol) ([][]byte, error) {
-	body := make([]byte, diagRequestSize) // inet_diag_req_v2
-	body[0], body[1] = family, uint8(protocol)
-	binary.NativeEndian.PutUint32(body[4:], 1<<stateEstablished|1<<listeningState(protocol))
-	request := nl.NewNetlinkRequest(nl.SOCK_DIAG_BY_FAMILY, unix.NLM_F_DUMP)
-	request.AddRawData(body)
-	return request.Execute(unix.NETLINK_INET_DIAG, nl.SOCK_DIAG_BY_FAMILY)
-}
-
-// parseSocket reads an inet_diag_msg.
-func parseSocket(protocol policy.Protocol, message []byte) []Socket {
-	if len(message) < diagMessageSize {
-		return nil
-	}
-	family, state, attrs := uint16(message[0]), message[1], parseAttributes(message[diagMessageSize:])
+func parseSocket(protocol policy.Protocol, message []byte, attrs attributes) []Socket {
+	family, state := uint16(message[0]), message[1]
 	socket := Socket{
 		Protocol:  protocol,
 		Local:     endpoint(family, message[8:], message[4:]),

@@ -5,12 +5,12 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/host"
@@ -69,14 +69,18 @@ func TestSocketsOfTCPAndUDP(t *testing.T) {
 	checkSockets(t, ns, policy.SCTP)
 }
 
+// run runs a command line in the namespace. No argument can hold a space.
+func run(t *testing.T, ns *lab.Namespace, lines ...string) {
+	t.Helper()
+	for _, line := range lines {
+		words := strings.Fields(line)
+		labtest.Check(t, ns.Run(exec.CommandContext(t.Context(), labtest.NeedProgram(t, words[0]), words[1:]...)))
+	}
+}
+
 func trackConnections(t *testing.T, ns *lab.Namespace) {
 	t.Helper()
-	conn, err := nftables.New(nftables.WithNetNSFd(ns.FD()))
-	labtest.Check(t, err)
-	table := conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "track"})
-	chain := conn.AddChain(&nftables.Chain{Table: table, Name: "track"})
-	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{&expr.Ct{Key: expr.CtKeySTATE, Register: 1}}})
-	labtest.Check(t, conn.Flush())
+	run(t, ns, "nft table inet track { chain track { ct state new ; } ; }")
 }
 
 func checkFlows(t *testing.T, ns *lab.Namespace, want ...string) {
@@ -135,4 +139,6 @@ func TestSocketsAndFlowsOfSCTP(t *testing.T) {
 
 	checkSockets(t, ns, policy.SCTP, "10.0.0.5:9000 from 10.0.0.6:4000", "127.0.0.1:9001", "[::]:9000 dual")
 	checkFlows(t, ns, "sctp 10.0.0.6:4000 > 10.0.0.5:9000 adopted=false")
+	checkOwnFlows(t, ns)
+	checkOwnFlows(t, peer, "sctp 10.0.0.6:4000 > 10.0.0.5:9000")
 }

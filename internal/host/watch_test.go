@@ -74,6 +74,31 @@ func TestWatchSleepsThroughRoutesAndNeighbours(t *testing.T) {
 	}
 }
 
+func TestWatchFollowsRoutesBesideAPublicInterface(t *testing.T) {
+	t.Parallel()
+	ns, changed := watched(t)
+	labtest.Keep(t, func() (*lab.Tap, error) { return ns.Tap("wan", "198.51.100.5/24") })
+	for _, change := range []string{"ip route add 10.9.0.0/16 dev tap0", "ip rule add from 198.51.100.5 table 7"} {
+		settle(changed, 1500*time.Millisecond)
+		run(t, ns, change)
+		if !wakes(changed, lab.Patience) {
+			t.Errorf("no wake-up for %s", change)
+		}
+	}
+
+	settle(changed, 1500*time.Millisecond)
+	started, wakeUps := time.Now(), 0
+	for i := range 2000 {
+		labtest.Check(t, ns.Route("tap0", "", fmt.Sprintf("10.244.%d.%d/32", i>>8, i&0xff)))
+		if wakes(changed, 0) {
+			wakeUps++
+		}
+	}
+	if most := int(time.Since(started)/time.Second) + 1; wakeUps > most {
+		t.Errorf("a storm of routes made %d wake-ups, want at most %d", wakeUps, most)
+	}
+}
+
 func TestWatchClosesItsChannelWhenItEnds(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	changed := in(t, labtest.Namespace(t), func() (<-chan struct{}, error) { return host.Watch(ctx) })

@@ -31,7 +31,7 @@ func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string)
 	}
 	cuts := []Cut{}
 	for _, c := range connections {
-		packet := policy.Packet{Source: c.Peer.Addr(), Protocol: c.Protocol, Port: c.Local.Port(), Interface: c.Interface}
+		packet := h.Packet(c.Peer.Addr(), c.Protocol, c.Local.Port(), c.Interface)
 		verdict := after.Judge(packet)
 		if verdict.Action == policy.Drop && (before == nil || before.Judge(packet).Action != policy.Drop) {
 			port := policy.PortRange{Protocol: c.Protocol, First: packet.Port, Last: packet.Port}

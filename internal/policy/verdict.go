@@ -12,6 +12,11 @@ type Packet struct {
 	Port     uint16
 	// Interface is where IP receives the packet. If it is empty, no zone with `via` counts.
 	Interface string
+	// Parent names the device under Interface, if that is a macvlan or ipvlan. `via` may name either.
+	Parent string
+	// Forged is set if Source is private, Interface has only public addresses of its family,
+	// and the route back leaves by another. Then only a zone with `via` counts.
+	Forged bool
 	// PortsHidden is set for a packet that may carry any port and shows none.
 	PortsHidden bool
 }
@@ -77,11 +82,16 @@ func (rs *Ruleset) RuleFor(protocol Protocol, port uint16) *Rule {
 
 func (rs *Ruleset) admitting(rule *Rule, p Packet) *IPSet {
 	for _, i := range rule.IPSets {
-		source := &rs.IPSets[i]
-		counts := len(source.Via) == 0 || p.Interface != "" && source.CountsOn(p.Interface)
-		if counts && source.Members.Contains(p.Source) {
-			return source
+		if set := &rs.IPSets[i]; set.countsFor(p) && set.Members.Contains(p.Source) {
+			return set
 		}
 	}
 	return nil
+}
+
+func (s *IPSet) countsFor(p Packet) bool {
+	if len(s.Via) == 0 {
+		return !p.Forged
+	}
+	return p.Interface != "" && s.CountsOn(p.Interface) || p.Parent != "" && s.CountsOn(p.Parent)
 }
