@@ -50,6 +50,11 @@ type application struct {
 
 func (a *application) run() error {
 	a.classify()
+	seeding := a.mayLackFlows()
+	if seeding {
+		a.seeded = false
+		a.want.Flows, _ = ownFlows(a.want.Ruleset) // seedLateFlows reports the trouble.
+	}
 	a.want.FastPathAudits = a.before.fast.Audits
 	a.hasTable, a.noTable = a.want.Ruleset.Fallback == policy.Nftables && a.before.tableErr == nil, a.before.tableErr
 	// The program may leave packets to the table, and the table brings conntrack's module in.
@@ -63,6 +68,9 @@ func (a *application) run() error {
 		if err := step(); err != nil {
 			return errors.Join(err, a.undo())
 		}
+	}
+	if seeding {
+		a.seedLateFlows()
 	}
 	a.finish()
 	return nil
@@ -181,7 +189,7 @@ func (a *application) retireFastPath() error {
 func (a *application) finish() {
 	var err error
 	digest := a.want.Ruleset.Digest()
-	a.applied = a.want
+	a.applied, a.applied.Flows = a.want, nil
 	if a.hasTable {
 		// The table puts the counts that it last read back after another tool's flush.
 		_, err = a.table.Counts()

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/google/nftables"
 
@@ -126,7 +127,7 @@ func TestFollowingIPVSIsNoReloadAndNoRepair(t *testing.T) {
 	labtest.Check(t, err)
 	before, err := lab.Get(node.Namespace, host.Read)
 	labtest.Check(t, err)
-	after := *before
+	start, after := time.Now(), *before
 	after.Forwarded = []host.Service{{Addr: node.V4, Protocol: policy.UDP, Port: keptPort}}
 
 	if result, err := guard.Apply(rs, before); err != nil || !result.Reloaded {
@@ -135,7 +136,11 @@ func TestFollowingIPVSIsNoReloadAndNoRepair(t *testing.T) {
 	if result, err := guard.Apply(rs, &after); err != nil || result.Reloaded || len(result.Repairs) > 0 {
 		t.Errorf("a new service gave %+v, %v", result, err)
 	}
-	if status, err := guard.Status(rs, &after); err != nil || !status.Enforcing {
+	status, err := guard.Status(rs, &after)
+	if err != nil || !status.Enforcing {
 		t.Errorf("it was not followed: %+v, %v", status, err)
+	}
+	if status.LoadedAt.Before(start.Add(-time.Second)) || status.LoadedAt.After(time.Now()) {
+		t.Errorf("loaded at %v, in a test that began at %v", status.LoadedAt, start)
 	}
 }

@@ -34,6 +34,8 @@ type Guard struct {
 	noTable error
 	// applied is what the last change wanted. It tells damage from news, where the kernel cannot.
 	applied layer.Want
+	// seeded is set once a change has given the layers this side's flows, until one fails.
+	seeded bool
 }
 
 // New returns the guard of the calling thread's network namespace. It changes nothing.

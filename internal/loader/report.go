@@ -1,6 +1,8 @@
 package loader
 
 import (
+	"time"
+
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
 )
@@ -24,6 +26,8 @@ type Status struct {
 	Enforcing bool `json:"-"`
 	// Digest is that of the Ruleset in the kernel; empty if there is none, or the layers differ.
 	Digest string `json:"digest"`
+	// LoadedAt is when the fast path was given that Ruleset. It is zero if there is no fast path.
+	LoadedAt time.Time `json:"-"`
 	// Fallback is the fallback that is really there.
 	Fallback   policy.Fallback   `json:"fallback"`
 	Interfaces []InterfaceStatus `json:"interfaces"`

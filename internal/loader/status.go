@@ -90,7 +90,7 @@ func (r *readings) status(rs *policy.Ruleset, h *host.Snapshot, counts map[polic
 		Interfaces: []InterfaceStatus{}, Rules: []RuleStatus{}, Drift: append([]string{}, r.drift()...), Gaps: []Gap{},
 	}
 	if digest := cmp.Or(r.fast.Digest, r.table.Digest); !r.holdsOtherThan(digest) {
-		s.Digest = digest
+		s.Digest, s.LoadedAt = digest, r.fast.LoadedAt
 	}
 	if r.table.Present {
 		s.Fallback, s.Conntrack = policy.Nftables, readConntrackUse()

@@ -3,7 +3,10 @@ package fastpath
 import (
 	"fmt"
 	"maps"
+	"os"
+	"path/filepath"
 	"slices"
+	"time"
 
 	"portguard/internal/host"
 	"portguard/internal/loader/layer"
@@ -19,6 +22,10 @@ type Reading struct {
 	Unfinished bool
 	// Lag says what has changed on the host since the fast path was last brought in step.
 	Lag []string
+	// MissedFlows is set if this side may have opened flows that the program did not record, and will judge.
+	MissedFlows bool
+	// LoadedAt is when the current generation was built.
+	LoadedAt time.Time
 	// Interfaces holds those that are wanted, those that are attached, and all others but per-pod links.
 	Interfaces []Interface
 	// Audits is the value for layer.Want.FastPathAudits.
@@ -61,6 +68,9 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 	r := Reading{NoConntrack: current.NoConntrack, Defers: current.HasFallback}
 	r.Present, r.Digest = current.Ruleset != "" || pl.found.anyAttached(), current.Ruleset
 	r.Unfinished, r.Unavailable = p.hasNext(), readNote(p.pin(refusalNote))
+	if label, err := os.Stat(filepath.Join(current.dir, labelNote)); err == nil {
+		r.LoadedAt = label.ModTime()
+	}
 	if err := p.probe(); err != nil {
 		r.Unavailable = err.Error()
 	}
@@ -85,6 +95,7 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 	default:
 		r.Drift = pl.damage()
 		r.Lag = p.lag(pl, want.Host)
+		r.MissedFlows = len(r.Lag) > 0
 	}
 	return r, nil
 }

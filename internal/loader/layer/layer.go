@@ -23,6 +23,9 @@ type Want struct {
 	// FastPathAudits lists, sorted, the indexes of the interfaces on which the fast path counts
 	// audited packets. The fallback counts them everywhere else, so that each is counted once.
 	FastPathAudits []int
+	// Flows holds flows that this side opened from a guarded port to a non-member, and that a layer may not
+	// have recorded. The layer adds them to its record, even if nothing else differs. An idle pass has none.
+	Flows []host.Flow
 }
 
 // Reading is what a layer found in the kernel.
