@@ -33,11 +33,20 @@ file, and needs no privileges. The exit status is 1 if the packet is dropped.`,
 			if err != nil {
 				return usageError(cmd, err)
 			}
-			ruleset, err := a.policyToExplain(cmd.Context(), &packet)
+			ofFile := a.namesFile() || a.cluster != nil
+			ruleset, err := a.policyToExplain(cmd.Context(), ofFile)
 			if err != nil {
 				return err
 			}
-			answer := explain.Packet(ruleset, packet)
+			snapshot, err := host.Read()
+			if err != nil {
+				return err
+			}
+			// A file may be meant for another host.
+			if packet.Interface != "" && snapshot.Named(packet.Interface) == nil && !ofFile {
+				a.warnf("this host has no interface %q", packet.Interface)
+			}
+			answer := explain.Packet(ruleset, snapshot, packet)
 			if err := a.show(answer, func() { a.printAnswer(answer) }); err != nil || answer.Verdict != policy.Drop {
 				return err
 			}
@@ -68,9 +77,8 @@ func parsePacket(from, port, link string) (policy.Packet, error) {
 	return policy.Packet{Source: source.WithZone(""), Protocol: ports.Protocol, Port: ports.First, Interface: cmp.Or(link, source.Zone())}, nil
 }
 
-// policyToExplain also moves a packet on this host from an enslaved port to the interface on which IP receives it.
-func (a *app) policyToExplain(ctx context.Context, packet *policy.Packet) (*policy.Ruleset, error) {
-	if a.namesFile() || a.cluster != nil {
+func (a *app) policyToExplain(ctx context.Context, ofFile bool) (*policy.Ruleset, error) {
+	if ofFile {
 		loaded, err := a.filePolicy()
 		if err != nil {
 			return nil, err
@@ -83,13 +91,6 @@ func (a *app) policyToExplain(ctx context.Context, packet *policy.Packet) (*poli
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%w\nto judge a file instead of the kernel, use --config", err)
-	}
-	if snapshot, err := host.Read(); err == nil && packet.Interface != "" {
-		if link := snapshot.Named(packet.Interface); link != nil {
-			packet.Interface = snapshot.Receiver(link).Name
-		} else {
-			a.warnf("this host has no interface %q", packet.Interface)
-		}
 	}
 	return loaded.Ruleset, nil
 }

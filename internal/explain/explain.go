@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"portguard/internal/host"
 	"portguard/internal/policy"
 )
 
@@ -25,8 +26,9 @@ type Answer struct {
 	Notes     []string `json:"notes"`
 }
 
-// Packet judges a packet that is addressed to this node and is not a reply.
-func Packet(rs *policy.Ruleset, p policy.Packet) Answer {
+// Packet judges a packet that is addressed to this node and is not a reply. The host adds what it knows of the interface.
+func Packet(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet) Answer {
+	p = h.Packet(p.Source, p.Protocol, p.Port, p.Interface)
 	verdict := rs.Judge(p)
 	a := Answer{
 		Verdict: verdict.Action, From: p.Source, Interface: p.Interface, PassesVia: []string{}, Notes: []string{},
@@ -50,17 +52,47 @@ func Packet(rs *policy.Ruleset, p policy.Packet) Answer {
 		a.Zone = verdict.IPSet.Zone
 		a.Reason = fmt.Sprintf("rule %q guards %s, and %s is in its zone %q", a.Rule, a.Port, a.From, a.Zone)
 	default:
-		a.explainRefusal(rs, verdict.Rule)
+		a.explainRefusal(rs, verdict.Rule, p)
+	}
+	if verdict.IPSet != nil {
+		a.explainInterface(rs, h, verdict.IPSet, p)
 	}
 	return a
 }
 
-func (a *Answer) explainRefusal(rs *policy.Ruleset, rule *policy.Rule) {
-	notef := func(format string, args ...any) { a.Notes = append(a.Notes, fmt.Sprintf(format, args...)) }
+func (a *Answer) notef(format string, args ...any) {
+	a.Notes = append(a.Notes, fmt.Sprintf(format, args...))
+}
+
+// explainInterface says how the interface bears on a packet that set lets pass.
+func (a *Answer) explainInterface(rs *policy.Ruleset, h *host.Snapshot, set *policy.IPSet, p policy.Packet) {
+	if !set.CountsOn(p.Interface) {
+		a.notef("%q sits on %q, which the zone's `via` names", p.Interface, p.Parent)
+	}
+	if p.Forged {
+		a.notef("The route back does not leave by the public interface %q, but the zone's `via` trusts it there", p.Interface)
+	}
+	if p.Interface != "" {
+		return
+	}
+	for i := range h.Interfaces {
+		link := &h.Interfaces[i]
+		if h.Forged(link).Contains(p.Source) && rs.Judge(h.Packet(p.Source, p.Protocol, p.Port, link.Name)).Action != policy.Pass {
+			a.notef("On %q it would count as forged; see --interface %[1]s", link.Name)
+		}
+	}
+}
+
+func (a *Answer) explainRefusal(rs *policy.Ruleset, rule *policy.Rule, p policy.Packet) {
+	forged := false
 	for _, i := range rule.IPSets {
-		if source := &rs.IPSets[i]; source.Members.Contains(a.From) {
-			a.PassesVia = append(a.PassesVia, source.Via...)
-			notef("It is in zone %q, which counts only via %s", source.Zone, strings.Join(source.Via, ", "))
+		switch set := &rs.IPSets[i]; {
+		case !set.Members.Contains(a.From):
+		case len(set.Via) == 0:
+			forged = true
+		default:
+			a.PassesVia = append(a.PassesVia, set.Via...)
+			a.notef("It is in zone %q, which counts only via %s", set.Zone, strings.Join(set.Via, ", "))
 		}
 	}
 	slices.Sort(a.PassesVia)
@@ -70,24 +102,31 @@ func (a *Answer) explainRefusal(rs *policy.Ruleset, rule *policy.Rule) {
 	switch {
 	case allowed == "":
 		a.Reason = fmt.Sprintf("rule %q keeps %s for localhost", a.Rule, a.Port)
+	case forged:
+		a.Reason = fmt.Sprintf("rule %q allows %s to reach %s, but on %q that address counts as forged", a.Rule, a.From, a.Port, a.Interface)
+		a.notef("It is private, the interface has only public addresses, and the route back does not leave by it")
+		a.notef("If members do arrive there, name %q under `via` in their zone", a.Interface)
 	case len(a.PassesVia) == 0:
 		a.Reason = fmt.Sprintf("rule %q keeps %s for %s, and %s is not among them", a.Rule, a.Port, allowed, a.From)
 	case a.Interface == "":
 		a.Reason = fmt.Sprintf("rule %q allows %s to reach %s only on some interfaces", a.Rule, a.From, a.Port)
-		notef("So the answer depends on the interface; name it with --interface")
+		a.notef("So the answer depends on the interface; name it with --interface")
 	default:
 		a.Reason = fmt.Sprintf("rule %q does not allow %s to reach %s on %q", a.Rule, a.From, a.Port, a.Interface)
 	}
 	if a.From.Is4In6() {
-		notef("An IPv4-mapped source is IPv6, and gains nothing from IPv4 members; for an IPv4 packet use --from %s", a.From.Unmap())
+		a.notef("An IPv4-mapped source is IPv6, and gains nothing from IPv4 members; for an IPv4 packet use --from %s", a.From.Unmap())
 	}
 	if a.From.IsLoopback() {
-		notef("No source is trusted for looking local; this node's own packets arrive on --interface %s, and pass", policy.Loopback)
+		a.notef("No source is trusted for looking local; this node's own packets arrive on --interface %s, and pass", policy.Loopback)
+	}
+	if a.Verdict == policy.Drop && p.Protocol == policy.TCP {
+		a.notef("A connection that it opened earlier is cut too; one that this node opened goes on")
 	}
 	if a.Verdict == policy.Audited {
-		notef("The rule only audits, so the packet is counted and passes")
+		a.notef("The rule only audits, so the packet is counted and passes")
 		if rule.AuditReason != "" {
-			notef("It audits because %s", rule.AuditReason)
+			a.notef("It audits because %s", rule.AuditReason)
 		}
 	}
 }
