@@ -8,6 +8,7 @@ import (
 	"portguard/internal/host"
 	"portguard/internal/loader/fastpath"
 	"portguard/internal/loader/layer"
+	"portguard/internal/loader/nft"
 	"portguard/internal/policy"
 )
 
@@ -108,7 +109,9 @@ func (a *application) step(name string) error {
 func (a *application) applyTable() error {
 	err := a.step("change the table")
 	if err == nil {
-		_, err = a.table.Apply(a.want)
+		var result nft.Result
+		result, err = a.table.Apply(a.want)
+		a.result.Warnings = append(a.result.Warnings, result.Warnings...)
 	}
 	if errors.Is(err, layer.ErrUnavailable) && !a.before.table.Present {
 		a.hasTable, a.noTable = false, err

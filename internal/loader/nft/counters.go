@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/loader/layer"
+	"portguard/internal/loader/nfnl"
 	"portguard/internal/policy"
 )
 
@@ -16,9 +17,9 @@ type counters struct {
 	values    map[object]attrs
 }
 
-func (cs *counters) remember(when generation, objects map[object]attrs) {
-	if cs.values == nil || cs.namespace != when.namespace {
-		*cs = counters{when.namespace, map[object]attrs{}}
+func (cs *counters) remember(when nfnl.Generation, objects map[object]attrs) {
+	if cs.values == nil || cs.namespace != when.Namespace {
+		*cs = counters{when.Namespace, map[object]attrs{}}
 	}
 	for o, value := range objects {
 		if o.kind == unix.NFT_OBJECT_COUNTER {
@@ -45,7 +46,7 @@ func (t *Table) Counts() (map[policy.RuleID]layer.Count, error) {
 		for o, value := range t.counters.recall() {
 			kind, id, ok := parseRuleItem(o.name)
 			count := counts[id]
-			switch packets := value.number(unix.NFTA_COUNTER_PACKETS); {
+			switch packets := value.Number(unix.NFTA_COUNTER_PACKETS); {
 			case ok && kind == droppedCounter:
 				count.Dropped = packets
 			case ok && kind == auditedCounter:

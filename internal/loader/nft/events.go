@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/loader/layer"
+	"portguard/internal/loader/nfnl"
 	"portguard/internal/policy"
 )
 
@@ -49,7 +51,7 @@ func report(action policy.Action, rule policy.RuleID) code {
 	out := encode(&expr.Limit{Type: expr.LimitTypePkts, Rate: eventsPerSecond, Unit: expr.LimitTimeSecond, Burst: eventsPerSecond})
 	prefix := fmt.Sprintf("%s %x", action, uint64(rule))
 	for group := range uint16(logGroups) {
-		out = join(out, expression("log", attrs{}.bytes(unix.NFTA_LOG_GROUP, portKey(firstLogGroup+group)).text(unix.NFTA_LOG_PREFIX, prefix)))
+		out = join(out, expression("log", attrs{}.Bytes(unix.NFTA_LOG_GROUP, portKey(firstLogGroup+group)).Text(unix.NFTA_LOG_PREFIX, prefix)))
 	}
 	return out
 }
@@ -63,9 +65,9 @@ func (t *Table) Events(ctx context.Context) (<-chan layer.Event, error) {
 	events := make(chan layer.Event, eventsPerSecond)
 	go func() {
 		defer close(events)
-		c.listen(ctx, func(messages []netlink.Message, _ bool) {
+		err := c.Listen(ctx, func(messages []netlink.Message, _ bool) {
 			for _, m := range messages {
-				if event, ok := parseEvent(bodyOf(m)); ok && m.Header.Type == logPacketMessage {
+				if event, ok := parseEvent(nfnl.Body(m)); ok && m.Header.Type == logPacketMessage {
 					event.Time = time.Now()
 					select {
 					case events <- event:
@@ -74,6 +76,9 @@ func (t *Table) Events(ctx context.Context) (<-chan layer.Event, error) {
 				}
 			}
 		})
+		if err != nil {
+			slog.Warn("stopped following nftables' events", "error", err)
+		}
 	}()
 	return events, nil
 }
@@ -83,12 +88,12 @@ func bindFreeGroup() (*conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	config := attrs{}.bytes(logCommandAttr, []byte{logBind}).
-		bytes(logModeAttr, append(binary.BigEndian.AppendUint32(nil, copiedBytes), logCopyPacket, 0)).
-		uint32(logThresholdAttr, 1) // Otherwise the kernel holds events back for a second.
+	config := attrs{}.Bytes(logCommandAttr, []byte{logBind}).
+		Bytes(logModeAttr, append(binary.BigEndian.AppendUint32(nil, copiedBytes), logCopyPacket, 0)).
+		Uint32(logThresholdAttr, 1) // Otherwise the kernel holds events back for a second.
 	for group := range uint16(logGroups) {
 		// Under a flood the first reply may be an event. Only an error matters.
-		if _, err = c.Send(netfilterMessage(logConfigMessage, netlink.Acknowledge, unix.AF_UNSPEC, firstLogGroup+group, config)); err == nil {
+		if _, err = c.Send(nfnl.Message(logConfigMessage, netlink.Acknowledge, unix.AF_UNSPEC, firstLogGroup+group, config)); err == nil {
 			_, err = c.Receive()
 		}
 		if err == nil {
@@ -98,7 +103,7 @@ func bindFreeGroup() (*conn, error) {
 			break
 		}
 	}
-	c.close()
+	_ = c.Close()
 	switch {
 	case isAny(err, unix.EPERM, unix.EBUSY):
 		return nil, fmt.Errorf("nflog groups %d to %d all have a reader; stop one `portguard events`", firstLogGroup, firstLogGroup+logGroups-1)
@@ -110,16 +115,16 @@ func bindFreeGroup() (*conn, error) {
 
 // parseEvent refuses what another table logs to the same group.
 func parseEvent(body attrs) (event layer.Event, ok bool) {
-	action, rule, _ := strings.Cut(body.name(logPrefixAttr), " ")
+	action, rule, _ := strings.Cut(body.Name(logPrefixAttr), " ")
 	id, err := strconv.ParseUint(rule, 16, 64)
 	event = layer.Event{
 		Layer: string(policy.Nftables), Rule: policy.RuleID(id), Action: policy.Action(action),
-		InterfaceIndex: int(body.number(logInterfaceAttr)),
+		InterfaceIndex: int(body.Number(logInterfaceAttr)),
 	}
 	if err != nil || event.Action != policy.Drop && event.Action != policy.Audited {
 		return event, false
 	}
-	source, destination, protocol, transport := parseIP(body.get(logPayloadAttr))
+	source, destination, protocol, transport := parseIP(body.Get(logPayloadAttr))
 	var from, to uint16
 	if protocol.HasPorts() && len(transport) >= 4 {
 		from, to = binary.BigEndian.Uint16(transport), binary.BigEndian.Uint16(transport[2:])

@@ -38,12 +38,12 @@ type layout struct {
 	chains   []*chain
 	sets     []*set
 	counters []string
-	// spare names the sets that may stay though no rule uses them.
-	spare map[string]bool
+	// kept names the sets that may stay though no rule uses them.
+	kept map[string]bool
 	// named holds the names of the chains and sets so far.
 	named map[string]bool
 	// zones spares the next layout the cutting and hashing of those that have not changed.
-	zones, earlierZones map[zoneKey][]piece
+	zones, earlierZones map[zoneKey][]shard
 }
 
 type chain struct {
@@ -70,9 +70,9 @@ func (l *layout) chain(name string) *chain {
 
 func (l *layout) baseChain(name string, priority int32) *chain {
 	c := l.chain(name)
-	hook := attrs{}.uint32(unix.NFTA_HOOK_HOOKNUM, unix.NF_INET_PRE_ROUTING).uint32(unix.NFTA_HOOK_PRIORITY, uint32(priority))
-	c.base = attrs{}.nest(unix.NFTA_CHAIN_HOOK, hook).text(unix.NFTA_CHAIN_TYPE, "filter").
-		uint32(unix.NFTA_CHAIN_POLICY, uint32(expr.VerdictAccept))
+	hook := attrs{}.Uint32(unix.NFTA_HOOK_HOOKNUM, unix.NF_INET_PRE_ROUTING).Uint32(unix.NFTA_HOOK_PRIORITY, uint32(priority))
+	c.base = attrs{}.Nest(unix.NFTA_CHAIN_HOOK, hook).Text(unix.NFTA_CHAIN_TYPE, "filter").
+		Uint32(unix.NFTA_CHAIN_POLICY, uint32(expr.VerdictAccept))
 	return c
 }
 
@@ -121,7 +121,7 @@ func (in inputs) identity() string {
 
 // newLayout takes what it can from earlier, which may be nil.
 func newLayout(in inputs, earlier *layout) *layout {
-	l := &layout{spare: map[string]bool{}, named: map[string]bool{}, zones: map[zoneKey][]piece{}}
+	l := &layout{kept: map[string]bool{}, named: map[string]bool{}, zones: map[zoneKey][]shard{}}
 	if earlier != nil {
 		l.earlierZones = earlier.zones
 	}
@@ -181,20 +181,20 @@ func (l *layout) addDispatch(main *chain, rs *policy.Ruleset) {
 
 func portsOf(protocol policy.Protocol) string { return "ports_" + protocol.String() }
 
-// portSet returns the set of the ranges' port numbers, whatever their protocols.
-func portSet(label string, ranges []policy.PortRange) *set {
-	slices.SortFunc(ranges, func(a, b policy.PortRange) int { return cmp.Compare(a.First, b.First) })
-	var spans []addrset.Span
-	for _, r := range ranges {
+// portSet returns the set of the port numbers, whatever their protocols.
+func portSet(label string, ports []policy.PortRange) *set {
+	slices.SortFunc(ports, func(a, b policy.PortRange) int { return cmp.Compare(a.First, b.First) })
+	var ranges []addrset.Span
+	for _, r := range ports {
 		first, last := uint64(r.First), uint64(r.Last)
-		if n := len(spans) - 1; n >= 0 && first <= spans[n].Last.Lo+1 {
-			spans[n].Last.Lo = max(spans[n].Last.Lo, last)
+		if n := len(ranges) - 1; n >= 0 && first <= ranges[n].Last.Lo+1 {
+			ranges[n].Last.Lo = max(ranges[n].Last.Lo, last)
 		} else {
-			spans = append(spans, addrset.Span{First: addrset.Addr{Lo: first}, Last: addrset.Addr{Lo: last}})
+			ranges = append(ranges, addrset.Span{First: addrset.Addr{Lo: first}, Last: addrset.Addr{Lo: last}})
 		}
 	}
 	const fewPorts = 256
-	return spanSet(label, portsKey, spans, fewPorts)
+	return rangeSet(label, portsKey, ranges, fewPorts)
 }
 
 // addEarlyRules judges what cannot wait: a bare SYN, so that a flood costs conntrack nothing,

@@ -26,14 +26,14 @@ func encode(expressions ...expr.Any) code {
 		if err != nil {
 			panic(err) // Only a value of 64 KiB or more fails, and none is longer than a name.
 		}
-		out = out.nest(unix.NFTA_LIST_ELEM, data)
+		out = out.Nest(unix.NFTA_LIST_ELEM, data)
 	}
 	return out
 }
 
 // expression encodes what the library spells otherwise than the kernel reports it.
 func expression(name string, data attrs) code {
-	return code{}.nest(unix.NFTA_LIST_ELEM, attrs{}.text(unix.NFTA_EXPR_NAME, name).nest(unix.NFTA_EXPR_DATA, data))
+	return code{}.Nest(unix.NFTA_LIST_ELEM, attrs{}.Text(unix.NFTA_EXPR_NAME, name).Nest(unix.NFTA_EXPR_DATA, data))
 }
 
 func join(parts ...code) code { return slices.Concat(parts...) }
@@ -66,13 +66,13 @@ func masked(mask ...byte) code {
 
 // in states its flags, so that an inverted lookup does not read back as the same.
 func in(set string) code {
-	return expression("lookup", attrs{}.text(unix.NFTA_LOOKUP_SET, set).
-		uint32(unix.NFTA_LOOKUP_SREG, register).uint32(unix.NFTA_LOOKUP_FLAGS, 0))
+	return expression("lookup", attrs{}.Text(unix.NFTA_LOOKUP_SET, set).
+		Uint32(unix.NFTA_LOOKUP_SREG, register).Uint32(unix.NFTA_LOOKUP_FLAGS, 0))
 }
 
 func count(counter string) code {
-	return expression("objref", attrs{}.uint32(unix.NFTA_OBJREF_IMM_TYPE, unix.NFT_OBJECT_COUNTER).
-		text(unix.NFTA_OBJREF_IMM_NAME, counter))
+	return expression("objref", attrs{}.Uint32(unix.NFTA_OBJREF_IMM_TYPE, unix.NFT_OBJECT_COUNTER).
+		Text(unix.NFTA_OBJREF_IMM_NAME, counter))
 }
 
 func verdict(kind expr.VerdictKind, chain string) code {

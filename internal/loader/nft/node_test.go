@@ -51,7 +51,11 @@ func inside[T any](n *node, do func() (T, error)) T {
 
 func (n *node) apply(want layer.Want) bool {
 	n.t.Helper()
-	return inside(n, func() (bool, error) { return n.table.Apply(want) })
+	result := inside(n, func() (Result, error) { return n.table.Apply(want) })
+	if len(result.Warnings) > 0 {
+		n.t.Fatalf("warnings: %q", result.Warnings)
+	}
+	return result.Changed
 }
 
 func (n *node) inspect(table *Table, want layer.Want) layer.Reading {
@@ -64,11 +68,11 @@ func (n *node) count(rule string) layer.Count {
 	return inside(n, n.table.Counts)[policy.IDOf(rule)]
 }
 
-func (n *node) survey() (found *survey) {
+func (n *node) listTable() (found *listing) {
 	n.t.Helper()
 	labtest.Check(n.t, n.Do(func() error {
 		return withConn(func(c *conn) (err error) {
-			found, err = c.survey()
+			found, err = c.listTable()
 			return err
 		})
 	}))

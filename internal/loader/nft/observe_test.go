@@ -3,6 +3,7 @@ package nft
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"strings"
 	"testing"
@@ -99,7 +100,7 @@ func TestAFloodIsSampledAndAllDropped(t *testing.T) {
 	}
 }
 
-func TestSightingsOutlastReloads(t *testing.T) {
+func TestAuditedSourcesOutlastReloads(t *testing.T) {
 	const pause, tick = 300 * time.Millisecond, 50 * time.Millisecond
 	n := newNode(t)
 	n.apply(sample())
@@ -123,16 +124,16 @@ func TestSightingsOutlastReloads(t *testing.T) {
 	}
 }
 
-func TestAFullSetOfSightingsChangesNothingElse(t *testing.T) {
-	const sources = mostSightings + 500
+func TestAFullSetOfAuditedSourcesChangesNothingElse(t *testing.T) {
+	const sources = mostAudited + 500
 	n := newNode(t)
 	n.apply(sample())
 	for i := range uint64(sources) {
 		n.send(udp(addrset.Addr{Lo: 32<<24 + i}.IP(addrset.IPv4).String(), auditedPort))
 	}
 	got := inside(n, n.table.AuditedSources)
-	if count := n.count("trial"); count != (layer.Count{Audited: sources}) || len(got) == 0 || len(got) > mostSightings {
-		t.Errorf("%+v and %d sightings from %d sources", count, len(got), sources)
+	if count := n.count("trial"); count != (layer.Count{Audited: sources}) || len(got) == 0 || len(got) > mostAudited {
+		t.Errorf("%+v and %d sources from %d sources", count, len(got), sources)
 	}
 	n.expectSample()
 }
@@ -181,9 +182,21 @@ func TestWatchWakesForOthersChangesToOurTable(t *testing.T) {
 	}
 }
 
+func TestAWatchThatDiesSaysWhy(t *testing.T) {
+	n := newNode(t)
+	var logged strings.Builder
+	defer slog.SetDefault(slog.Default())
+	slog.SetDefault(slog.New(slog.NewTextHandler(&logged, nil)))
+	changes := inside(n, func() (<-chan struct{}, error) { return n.table.Watch(t.Context()) })
+	labtest.Check(t, n.table.watchers.conns[0].SetReadDeadline(time.Now()))
+	if _, open := next(t, changes); open || !strings.Contains(logged.String(), "timeout") {
+		t.Errorf("open = %t, and logged %q", open, &logged)
+	}
+}
+
 func FuzzParseEvent(f *testing.F) {
 	for _, source := range []string{outsider4, outsider6} {
-		f.Add([]byte(attrs{}.text(logPrefixAttr, "drop 1f").bytes(logPayloadAttr, udp(source, guardedPort))))
+		f.Add([]byte(attrs{}.Text(logPrefixAttr, "drop 1f").Bytes(logPayloadAttr, udp(source, guardedPort))))
 	}
 	f.Fuzz(func(t *testing.T, body []byte) {
 		event, ok := parseEvent(body)

@@ -19,7 +19,7 @@ func (l *layout) addRules(in inputs) {
 	admitting := func(sources []int) (rules []rule) {
 		for _, i := range sources {
 			if admit[i] == nil {
-				admit[i] = l.addSource(rs.IPSets[i])
+				admit[i] = l.addIPSet(rs.IPSets[i])
 			}
 			rules = append(rules, admit[i]...)
 		}
@@ -35,8 +35,8 @@ func (l *layout) addRules(in inputs) {
 	for _, r := range rs.Rules {
 		l.counters = append(l.counters, ruleItem(droppedCounter, r.Name), ruleItem(auditedCounter, r.Name))
 		for _, f := range families {
-			first, last := sightingSets(r.Name, f)
-			l.spare[first.name], l.spare[last.name] = true, true
+			first, last := auditedSets(r.Name, f)
+			l.kept[first.name], l.kept[last.name] = true, true
 		}
 		switch {
 		case r.Enforces():
@@ -51,7 +51,7 @@ func (l *layout) addRules(in inputs) {
 		shared, others := reachingAll(rs.IPSets, enforced)
 		rules := admitting(shared)
 		for _, source := range others {
-			rules = append(rules, l.addSource(source)...)
+			rules = append(rules, l.addIPSet(source)...)
 		}
 		l.addEnforcing(policy.HiddenPorts, rules)
 	}
@@ -77,15 +77,15 @@ func (l *layout) addAuditing(name string, admit []rule) {
 		c.add("", jump(fastPathChain))
 	}
 	for _, f := range families {
-		first, last := sightingSets(name, f)
-		c.add("", sight(f, l.use(first), l.use(last)))
+		first, last := auditedSets(name, f)
+		c.add("", recordSource(f, l.use(first), l.use(last)))
 	}
 	c.add("", report(policy.Audited, policy.IDOf(name)))
 	c.add(name, count(ruleItem(auditedCounter, name)), accept())
 }
 
-// addSource adds a source's sets, and returns the rules that accept its members.
-func (l *layout) addSource(source policy.IPSet) []rule {
+// addIPSet adds a source's sets, and returns the rules that accept its members.
+func (l *layout) addIPSet(source policy.IPSet) []rule {
 	var admit chain
 	for _, f := range families {
 		if len(source.Members.Spans(f.Family)) > 0 {
@@ -112,7 +112,7 @@ func (l *layout) addMembers(source policy.IPSet, f family) code {
 	}
 	unique := sha256.Sum256([]byte(source.Name))
 	search := fmt.Sprintf("%s_%x", label, unique[:8])
-	l.addPieceSearch(search, f, zone)
+	l.addShardSearch(search, f, zone)
 	return join(f.matches(), jump(search))
 }
 
@@ -152,11 +152,11 @@ func reachingAll(sources []policy.IPSet, rules [][]int) (shared []int, others []
 
 // overlap returns what is in every union. It starts with the smallest, so that a large zone is not copied.
 func overlap(unions [][]addrset.Set) addrset.Set {
-	size := func(union []addrset.Set) (spans int) {
+	size := func(union []addrset.Set) (ranges int) {
 		for _, members := range union {
-			spans += members.Len()
+			ranges += members.Len()
 		}
-		return spans
+		return ranges
 	}
 	slices.SortStableFunc(unions, func(a, b []addrset.Set) int { return cmp.Compare(size(a), size(b)) })
 	var common addrset.Set

@@ -40,18 +40,18 @@ func (l *layout) addPortSearch(name string, branches []portBranch) {
 	}
 }
 
-// addPieceSearch adds a tree of chains that looks the source up in the one piece that can hold it.
-// Each rule parts off a third of the pieces: halves would save few comparisons, and nest too deep.
-func (l *layout) addPieceSearch(name string, f family, pieces []piece) {
+// addShardSearch adds a tree of chains that looks the source up in the one shard that can hold it.
+// Each rule parts off a third of the shards: halves would save few comparisons, and nest too deep.
+func (l *layout) addShardSearch(name string, f family, shards []shard) {
 	c := l.chain(name)
-	for len(pieces) > 1 {
-		part := pieces[:max(len(pieces)/3, 1)]
+	for len(shards) > 1 {
+		part := shards[:max(len(shards)/3, 1)]
 		below := fmt.Sprintf("%s_%d", name, len(c.rules))
 		c.add("", f.source(), compare(expr.CmpOpLte, part[len(part)-1].last...), goTo(below))
-		l.addPieceSearch(below, f, part)
-		pieces = pieces[len(part):]
+		l.addShardSearch(below, f, part)
+		shards = shards[len(part):]
 	}
-	c.add("", l.admit(f, pieces[0]))
+	c.add("", l.admit(f, shards[0]))
 }
 
-func (l *layout) admit(f family, p piece) code { return join(f.source(), in(l.use(p.set)), accept()) }
+func (l *layout) admit(f family, p shard) code { return join(f.source(), in(l.use(p.set)), accept()) }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/addrset"
+	"portguard/internal/loader/nfnl"
 )
 
 // keyType is one of nft's data types. The kernel only stores its number, for nft to list the keys by.
@@ -32,7 +33,7 @@ var (
 // then returns the type of a concatenation, in which each part fills whole registers.
 func (k keyType) then(next keyType) keyType {
 	const bitsPerType = 6
-	return keyType{number: k.number<<bitsPerType | next.number, size: k.size + uint32(aligned(int(next.size)))}
+	return keyType{number: k.number<<bitsPerType | next.number, size: k.size + uint32(nfnl.Aligned(int(next.size)))}
 }
 
 // append adds the key that stands for n.
@@ -43,7 +44,7 @@ func (k keyType) append(to []byte, n addrset.Addr) []byte {
 	return append(to, whole[len(whole)-int(k.size):]...)
 }
 
-// set is a named set. All but the sets of sightings are constant and named after their contents:
+// set is a named set. All but the sets that packets fill are constant and named after their contents:
 // the kernel refuses edits while a rule uses them, and a change is a switch to another set.
 type set struct {
 	name  string
@@ -56,21 +57,21 @@ type set struct {
 	elements iter.Seq2[[]byte, bool]
 }
 
-// spanSet returns a set of the spans' numbers. Where they are few it lists each one,
+// rangeSet returns a set of the ranges' numbers. Where they are few it lists each one,
 // since the kernel then uses a hash table or a bitmap, which is several times faster than its intervals.
-func spanSet(label string, key keyType, spans []addrset.Span, few int) *set {
+func rangeSet(label string, key keyType, ranges []addrset.Span, few int) *set {
 	size := 0
-	for _, span := range spans {
-		width := span.Last.Minus(span.First)
+	for _, r := range ranges {
+		width := r.Last.Minus(r.First)
 		if width.Hi > 0 || width.Lo >= uint64(few-size) {
-			return intervalSet(label, key, spans)
+			return intervalSet(label, key, ranges)
 		}
 		size += int(width.Lo) + 1
 	}
 	return constantSet(label, key, 0, func(yield func([]byte, bool) bool) {
 		buf := make([]byte, 0, key.size)
-		for _, span := range spans {
-			for n, end := span.First, span.Last.Next(); n != end; n = n.Next() {
+		for _, r := range ranges {
+			for n, end := r.First, r.Last.Next(); n != end; n = n.Next() {
 				if !yield(key.append(buf, n), false) {
 					return
 				}
@@ -79,15 +80,15 @@ func spanSet(label string, key keyType, spans []addrset.Span, few int) *set {
 	})
 }
 
-func intervalSet(label string, key keyType, spans []addrset.Span) *set {
+func intervalSet(label string, key keyType, ranges []addrset.Span) *set {
 	elements := func(yield func([]byte, bool) bool) {
 		buf := make([]byte, 0, key.size)
-		for _, span := range spans {
-			if !yield(key.append(buf, span.First), false) {
+		for _, r := range ranges {
+			if !yield(key.append(buf, r.First), false) {
 				return
 			}
 			// An interval that reaches the top has no end.
-			if end := key.append(buf, span.Last.Next()); len(withoutZeros(end)) > 0 && !yield(end, true) {
+			if end := key.append(buf, r.Last.Next()); !nfnl.IsZero(end) && !yield(end, true) {
 				return
 			}
 		}
@@ -108,7 +109,7 @@ func plainSet(label string, key keyType, keys [][]byte) *set {
 }
 
 func sized(elements int) attrs {
-	return attrs{}.nest(unix.NFTA_SET_DESC, attrs{}.uint32(unix.NFTA_SET_DESC_SIZE, uint32(elements)))
+	return attrs{}.Nest(unix.NFTA_SET_DESC, attrs{}.Uint32(unix.NFTA_SET_DESC_SIZE, uint32(elements)))
 }
 
 func constantSet(label string, key keyType, flags uint32, elements iter.Seq2[[]byte, bool]) *set {
@@ -127,20 +128,20 @@ func constantSet(label string, key keyType, flags uint32, elements iter.Seq2[[]b
 // declaredAs reports whether the kernel's set of this name is of the right kind.
 func (s *set) declaredAs(found attrs) bool {
 	const hasExpressions = 0x80 // NFT_SET_EXPR, a hint that nft adds when it loads a listing
-	return uint32(found.number(unix.NFTA_SET_FLAGS))&^hasExpressions == s.flags &&
-		uint32(found.number(unix.NFTA_SET_KEY_LEN)) == s.key.size &&
-		(s.elements != nil || found.has(s.extra))
+	return uint32(found.Number(unix.NFTA_SET_FLAGS))&^hasExpressions == s.flags &&
+		uint32(found.Number(unix.NFTA_SET_KEY_LEN)) == s.key.size &&
+		(s.elements != nil || found.Has(s.extra))
 }
 
-func (s *set) create(b *batch) {
-	body := append(inTable().text(unix.NFTA_SET_NAME, s.name).
-		uint32(unix.NFTA_SET_ID, uint32(len(b.messages))).uint32(unix.NFTA_SET_FLAGS, s.flags).
-		uint32(unix.NFTA_SET_KEY_TYPE, s.key.number).uint32(unix.NFTA_SET_KEY_LEN, s.key.size), s.extra...)
+func (s *set) create(b *nfnl.Batch) {
+	body := append(inTable().Text(unix.NFTA_SET_NAME, s.name).
+		Uint32(unix.NFTA_SET_ID, uint32(b.Size())).Uint32(unix.NFTA_SET_FLAGS, s.flags).
+		Uint32(unix.NFTA_SET_KEY_TYPE, s.key.number).Uint32(unix.NFTA_SET_KEY_LEN, s.key.size), s.extra...)
 	if s.key.hostOrder {
 		const hostEndian = 1
-		body = body.bytes(unix.NFTA_SET_USERDATA, userdata.Append(nil, userdata.NFTNL_UDATA_SET_KEYBYTEORDER, hostOrder(hostEndian)))
+		body = body.Bytes(unix.NFTA_SET_USERDATA, userdata.Append(nil, userdata.NFTNL_UDATA_SET_KEYBYTEORDER, hostOrder(hostEndian)))
 	}
-	b.add("add set "+s.name, unix.NFT_MSG_NEWSET, netlink.Create|netlink.Excl, body)
+	b.Add("add set "+s.name, unix.NFT_MSG_NEWSET, netlink.Create|netlink.Excl, body)
 	if s.elements == nil {
 		return
 	}
@@ -148,7 +149,7 @@ func (s *set) create(b *batch) {
 	const longestList = 60_000
 	var list, value, element attrs
 	send := func() {
-		b.add("fill set "+s.name, unix.NFT_MSG_NEWSETELEM, netlink.Create, elementsOf(s.name).nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
+		b.Add("fill set "+s.name, unix.NFT_MSG_NEWSETELEM, netlink.Create, elementsOf(s.name).Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
 		list = list[:0]
 	}
 	for key, ends := range s.elements {
@@ -156,25 +157,25 @@ func (s *set) create(b *batch) {
 		if !ends && len(list) > longestList {
 			send()
 		}
-		value = value[:0].bytes(unix.NFTA_DATA_VALUE, key)
-		element = element[:0].nest(unix.NFTA_SET_ELEM_KEY, value)
+		value = value[:0].Bytes(unix.NFTA_DATA_VALUE, key)
+		element = element[:0].Nest(unix.NFTA_SET_ELEM_KEY, value)
 		if ends {
-			element = element.uint32(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
+			element = element.Uint32(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
 		}
-		list = list.nest(unix.NFTA_LIST_ELEM, element)
+		list = list.Nest(unix.NFTA_LIST_ELEM, element)
 	}
 	if len(list) > 0 {
 		send()
 	}
 }
 
-func elementsOf(set string) attrs { return inTable().text(unix.NFTA_SET_ELEM_LIST_SET, set) }
+func elementsOf(set string) attrs { return inTable().Text(unix.NFTA_SET_ELEM_LIST_SET, set) }
 
 func (c *conn) elements(set string) ([]attrs, error) {
 	lists, err := c.list(unix.NFT_MSG_GETSETELEM, elementsOf(set))
 	var elements []attrs
 	for _, list := range lists {
-		for _, element := range list.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
+		for _, element := range list.Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).All() {
 			elements = append(elements, element)
 		}
 	}
@@ -182,7 +183,7 @@ func (c *conn) elements(set string) ([]attrs, error) {
 }
 
 func keyOf(element attrs) []byte {
-	return element.get(unix.NFTA_SET_ELEM_KEY).get(unix.NFTA_DATA_VALUE)
+	return element.Get(unix.NFTA_SET_ELEM_KEY).Get(unix.NFTA_DATA_VALUE)
 }
 
 // holdsExactly reports whether the elements that the kernel lists, in any order, are the set's.
@@ -193,9 +194,9 @@ func (s *set) holdsExactly(listed []attrs) bool {
 	}
 	found := make([]element, 0, len(listed))
 	for _, raw := range slices.Backward(listed) { // Intervals come in descending order.
-		e := element{keyOf(raw), raw.number(unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END != 0}
+		e := element{keyOf(raw), raw.Number(unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END != 0}
 		// nft starts a set with an end at zero, which changes nothing.
-		if !e.ends || len(withoutZeros(e.key)) > 0 {
+		if !e.ends || !nfnl.IsZero(e.key) {
 			found = append(found, e)
 		}
 	}

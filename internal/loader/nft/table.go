@@ -1,7 +1,7 @@
 // Package nft is the fallback layer: the table inet portguard, kept in step with a Ruleset.
 //
-// A layout is the table as it should be, a survey is the table as it is, and a change is
-// the difference. Inspect reports the change and Apply makes it.
+// A layout is the table as it should be, a listing is the table as it is, and a diff is
+// what lies between. Inspect reports the diff and Apply makes it.
 package nft
 
 import (
@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/loader/layer"
+	"portguard/internal/loader/nfnl"
 	"portguard/internal/policy"
 )
 
@@ -27,10 +28,10 @@ type Table struct {
 	// wanted is the layout of the inputs that have this identity.
 	wanted   *layout
 	identity string
-	// found is the last survey, good until the generation changes.
-	found *survey
+	// found is the last listing, good until the generation changes.
+	found *listing
 	// settled is the difference between wanted and found if that is known to be none.
-	settled *change
+	settled *diff
 	// intact names the constant sets whose elements are known to be right. The kernel refuses to edit
 	// one that a rule uses, so this holds until somebody adds or deletes a rule or set of ours.
 	intact map[string]bool
@@ -51,27 +52,17 @@ func (t *Table) session(do func(*conn) error) error {
 	return withConn(do)
 }
 
-func withConn(do func(*conn) error) error {
-	c, err := dial()
-	if err != nil {
-		return err
-	}
-	// After a transaction, closing waits until the kernel has freed what was deleted.
-	defer func() { go c.close() }()
-	return do(c)
-}
-
 // Inspect reads the table back and compares it with want. A set's elements are read the first time
 // that this Table meets it, and again only after somebody else has changed the table.
 func (t *Table) Inspect(want layer.Want) (reading layer.Reading, err error) {
 	err = t.session(func(c *conn) error {
 		if want.Ruleset != nil && want.Ruleset.Mode != policy.Disabled {
-			ch, err := t.compare(c, want)
+			d, err := t.compare(c, want)
 			if err != nil {
 				return err
 			}
-			reading.Drift = ch.drift
-		} else if err := t.resurvey(c); err != nil {
+			reading.Drift = d.drift
+		} else if err := t.relist(c); err != nil {
 			return err
 		} else if want.Ruleset != nil && t.found.table != nil {
 			reading.Drift = []string{fmt.Sprintf("table inet %s is there though the policy is disabled", tableName)}
@@ -82,13 +73,13 @@ func (t *Table) Inspect(want layer.Want) (reading layer.Reading, err error) {
 	return reading, err
 }
 
-// resurvey brings t.found up to date.
-func (t *Table) resurvey(c *conn) error {
-	now, err := c.generation()
+// relist brings t.found up to date.
+func (t *Table) relist(c *conn) error {
+	now, err := c.Generation()
 	if err != nil || t.found != nil && t.found.generation == now {
 		return err
 	}
-	found, err := c.survey()
+	found, err := c.listTable()
 	if err != nil {
 		return err
 	}
@@ -100,26 +91,26 @@ func (t *Table) resurvey(c *conn) error {
 	return nil
 }
 
-func (t *Table) compare(c *conn, want layer.Want) (*change, error) {
+func (t *Table) compare(c *conn, want layer.Want) (*diff, error) {
 	in := inputsOf(want)
 	if identity := in.identity(); identity != t.identity {
 		t.wanted, t.identity, t.settled = newLayout(in, t.wanted), identity, nil
 	}
 	for attempt := 1; ; attempt++ {
-		if err := t.resurvey(c); err != nil || t.settled != nil {
+		if err := t.relist(c); err != nil || t.settled != nil {
 			return t.settled, err
 		}
-		ch, err := compareTables(t.wanted, t.found, func(s *set) (bool, error) { return t.verify(c, s) })
+		d, err := compareTables(t.wanted, t.found, func(s *set) (bool, error) { return t.verify(c, s) })
 		if err != nil {
 			return nil, err
 		}
-		if len(ch.drift) == 0 {
-			t.settled = ch
-			return ch, nil
+		if len(d.drift) == 0 {
+			t.settled = d
+			return d, nil
 		}
 		// A listing that a transaction interrupts can skip items, which would look like damage.
-		if now, err := c.generation(); err != nil || now == t.found.generation || attempt == attempts {
-			return ch, err
+		if now, err := c.Generation(); err != nil || now == t.found.generation || attempt == attempts {
+			return d, err
 		}
 	}
 }
@@ -133,74 +124,87 @@ func (t *Table) verify(c *conn, s *set) (bool, error) {
 	return t.intact[s.name], err
 }
 
-// Apply makes the table match want, and reports whether that took a change. Packets see the change
-// as one transaction. If it fails, the table is as it was.
-func (t *Table) Apply(want layer.Want) (changed bool, err error) {
+// Result says what Apply did.
+type Result struct {
+	Changed bool
+	// Warnings holds what went wrong after the change was committed.
+	Warnings []string
+}
+
+// Apply makes the table match want. Packets see the change as one transaction.
+// An error means that it was not committed, and that the table is as it was.
+func (t *Table) Apply(want layer.Want) (result Result, err error) {
 	if want.Ruleset == nil {
-		return false, errors.New("nftables: no ruleset to apply")
+		return result, errors.New("nftables: no ruleset to apply")
 	}
 	if want.Ruleset.Mode == policy.Disabled {
-		return t.remove()
+		result.Changed, err = t.remove()
+		return result, err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for range attempts {
 		err = withConn(func(c *conn) error {
-			ch, err := t.compare(c, want)
-			if err != nil || len(ch.drift) == 0 {
+			d, err := t.compare(c, want)
+			if err != nil || len(d.drift) == 0 {
 				return err
 			}
-			if err := t.make(c, ch); err != nil {
+			if err := t.commit(c, d); err != nil {
 				return err
 			}
-			changed = true
-			if ch, err = t.compare(c, want); err == nil && len(ch.drift) > 0 {
-				err = fmt.Errorf("%w: %s", errReadBack, strings.Join(ch.drift, "; "))
-			}
-			return err
+			result.Changed = true
+			return t.readBack(c, d, want)
 		})
 		// These are what another tool's flush or edit in the middle of the change looks like.
 		if !isAny(err, errReadBack, unix.ENOENT, unix.EEXIST, unix.EBUSY) {
 			break
 		}
 	}
-	return changed, explain(err)
+	if err != nil && result.Changed {
+		result.Warnings = append(result.Warnings, fmt.Sprintf("table inet %s was changed, but then: %v", tableName, err))
+		return result, nil
+	}
+	return result, explain(err)
+}
+
+func (t *Table) commit(c *conn, d *diff) error {
+	defer t.watchers.pause()()
+	err := d.stage(c)
+	if err == nil {
+		err = c.Commit(d.switchOver(t.counters.recall()))
+	}
+	if err != nil {
+		_ = withConn(d.unstage) // Whatever stays is unused, and the next change deletes it.
+		return err
+	}
+	t.counters.keepOnly(t.wanted.counters)
+	return nil
 }
 
 var errReadBack = errors.New("it reads back otherwise than it was written")
 
-// make carries out a change, and works out which sets need no reading back after it.
-func (t *Table) make(c *conn, ch *change) error {
-	resume := t.watchers.pause()
-	err := ch.stage(c)
-	if err == nil {
-		err = c.commit(ch.switchOver(t.counters.recall()))
-	}
-	if err != nil {
-		_ = withConn(ch.unstage) // Whatever stays is unused, and the next change deletes it.
-	}
-	resume()
-	if err != nil {
-		return err
-	}
-	t.counters.keepOnly(t.wanted.counters)
-	after, err := c.survey()
+// readBack checks the table after d was committed, without reading the elements that were just written.
+func (t *Table) readBack(c *conn, d *diff, want layer.Want) error {
+	after, err := c.listTable()
 	if err != nil {
 		return err
 	}
 	// No rule protected the new sets while they were staged, so trust them only if nobody else committed.
-	alone := after.generation.id == ch.found.generation.id+c.commits
-	for _, s := range slices.Concat(ch.newSets, ch.damagedSets) {
+	alone := after.generation.ID == d.found.generation.ID+c.Commits
+	for _, s := range slices.Concat(d.newSets, d.damagedSets) {
 		t.intact[s.name] = alone
 	}
 	maps.DeleteFunc(t.intact, func(name string, _ bool) bool { return !t.wanted.named[name] })
 	t.found = after
-	return nil
+	if d, err = t.compare(c, want); err == nil && len(d.drift) > 0 {
+		err = fmt.Errorf("%w: %s", errReadBack, strings.Join(d.drift, "; "))
+	}
+	return err
 }
 
 // explain adds the cause and the way out to an error from a change.
 func explain(err error) error {
-	refused, _ := errors.AsType[*refusal](err)
+	refused, _ := errors.AsType[*nfnl.Refusal](err)
 	switch {
 	case err == nil || errors.Is(err, layer.ErrUnavailable):
 		return err
@@ -208,7 +212,7 @@ func explain(err error) error {
 	case isAny(err, unix.EPERM):
 		return fmt.Errorf("table inet %s belongs to another program (%w); stop the one that `nft list ruleset` names", tableName, err)
 	case isAny(err, unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT, unix.EPROTO) &&
-		slices.Contains([]int{unix.NFT_MSG_NEWTABLE, unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_NEWSET, unix.NFT_MSG_NEWOBJ, unix.NFT_MSG_NEWRULE}, refused.kind):
+		slices.Contains([]int{unix.NFT_MSG_NEWTABLE, unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_NEWSET, unix.NFT_MSG_NEWOBJ, unix.NFT_MSG_NEWRULE}, refused.Kind):
 		return fmt.Errorf("nftables is %w: the kernel lacks a part of it (%w); "+
 			"run `modprobe -a nft_ct nft_fib_inet nft_limit nft_log nfnetlink_log nft_objref`, or set `fallback: none`", layer.ErrUnavailable, err)
 	}
@@ -223,9 +227,9 @@ func (t *Table) Remove() error {
 
 func (t *Table) remove() (found bool, err error) {
 	err = t.session(func(c *conn) error {
-		var b batch
+		var b nfnl.Batch
 		deleteTable(&b)
-		err := c.commit(&b)
+		err := c.Commit(&b)
 		if found = err == nil; !found && !errors.Is(err, unix.ENOENT) {
 			return explain(err)
 		}

@@ -28,9 +28,9 @@ func TestApplyInspectRemove(t *testing.T) {
 	}
 	n.expectSample()
 
-	loaded := n.survey().generation
+	loaded := n.listTable().generation
 	n.table = New()
-	if n.apply(sample()) || n.survey().generation != loaded {
+	if n.apply(sample()) || n.listTable().generation != loaded {
 		t.Error("another process wrote the same policy again")
 	}
 	for _, against := range []layer.Want{want, {}} {
@@ -53,13 +53,13 @@ func TestDisabledPolicyRemoves(t *testing.T) {
 	n, disabled := newNode(t), sample()
 	disabled.Ruleset.Mode = policy.Disabled
 	n.apply(sample())
-	if len(n.inspect(n.table, disabled).Drift) == 0 || !n.apply(disabled) || n.apply(disabled) || n.survey().table != nil {
+	if len(n.inspect(n.table, disabled).Drift) == 0 || !n.apply(disabled) || n.apply(disabled) || n.listTable().table != nil {
 		t.Error("the table was not found and removed once")
 	}
 }
 
 func (n *node) setNamed(prefix string) string {
-	names := slices.Sorted(maps.Keys(n.survey().sets))
+	names := slices.Sorted(maps.Keys(n.listTable().sets))
 	return names[slices.IndexFunc(names, func(name string) bool { return strings.HasPrefix(name, prefix) })]
 }
 
@@ -123,7 +123,7 @@ func TestListingLoadsBack(t *testing.T) {
 	rs := want.Ruleset
 	rs.IPSets = append(rs.IPSets,
 		policy.IPSet{Name: hostile, Members: members("0.0.0.0/0", "::/0"), Via: []string{"tun*", "eth1"}},
-		policy.IPSet{Name: "large", Members: scattered(2 * largestPiece)})
+		policy.IPSet{Name: "large", Members: scattered(2 * largestShard)})
 	rs.Rules = append(rs.Rules, policy.Rule{Name: hostile, Mode: policy.Enforce, IPSets: []int{1, 2}, Ports: []policy.PortRange{
 		{Protocol: policy.SCTP, First: 60000, Last: 65535},
 	}})
@@ -203,7 +203,7 @@ func TestFailedChangeLeavesTheTableAsItWas(t *testing.T) {
 		}
 	}
 	failing()
-	if n.survey().table != nil {
+	if n.listTable().table != nil {
 		t.Error("a failed first load left a table")
 	}
 	n.apply(sample())
@@ -214,13 +214,26 @@ func TestFailedChangeLeavesTheTableAsItWas(t *testing.T) {
 	n.expectSample()
 }
 
+func TestTroubleAfterTheCommitIsOnlyAWarning(t *testing.T) {
+	n, want := newNode(t), sample()
+	in := inputsOf(want)
+	n.table.wanted, n.table.identity = newLayout(in, nil), in.identity()
+	// The kernel takes an attribute that it does not know, and never lists it.
+	n.table.wanted.chain("odd").add("", expression("counter", attrs{}.Uint32(99, 1)))
+	result := inside(n, func() (Result, error) { return n.table.Apply(want) })
+	if !result.Changed || len(result.Warnings) != 1 || !strings.Contains(result.Warnings[0], "chain odd") {
+		t.Errorf("%+v", result)
+	}
+	n.expectSample()
+}
+
 func TestChangeCutOffAfterStagingIsCleanedUp(t *testing.T) {
 	n := newNode(t)
 	n.apply(sample())
 	labtest.Check(t, n.Do(func() error {
 		return withConn(func(c *conn) error {
-			ch, err := New().compare(c, sampleWith(members("203.0.113.0/24")))
-			return errors.Join(err, ch.stage(c))
+			d, err := New().compare(c, sampleWith(members("203.0.113.0/24")))
+			return errors.Join(err, d.stage(c))
 		})
 	}))
 	n.expectSample()

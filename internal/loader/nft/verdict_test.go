@@ -152,7 +152,7 @@ func TestAuditsAreLeftToTheFastPathWhereItCounts(t *testing.T) {
 		n.expect(policy.Drop, udp(outsider4, guardedPort))
 	}
 	if got := inside(n, n.table.AuditedSources); len(got) > 0 {
-		t.Errorf("sightings: %v", got)
+		t.Errorf("sources: %v", got)
 	}
 	want.FastPathAudits = []int{n.tun.Index + 1}
 	n.apply(want)

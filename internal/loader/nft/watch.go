@@ -2,8 +2,8 @@ package nft
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sync"
 
@@ -11,25 +11,23 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// listenBuffer lets a listener fall behind by some thousand messages.
-const listenBuffer = 4 << 20
-
-// Watch wakes when the table may have been changed by somebody else, until ctx ends; then it closes
-// the channel. Changes to other tables do not wake it, unless they come faster than it can read.
+// Watch wakes when the table may have been changed by somebody else, until ctx ends or the socket fails;
+// then it logs any failure and closes the channel.
+// Changes to other tables do not wake it, unless they come faster than it can read.
 func (t *Table) Watch(ctx context.Context) (<-chan struct{}, error) {
 	c, err := dial()
 	if err != nil {
 		return nil, err
 	}
 	if err := t.watchers.add(c); err != nil {
-		c.close()
+		_ = c.Close()
 		return nil, fmt.Errorf("watch nftables: %w", err)
 	}
 	changes := make(chan struct{}, 1)
 	go func() {
 		defer close(changes)
 		defer t.watchers.delete(c)
-		c.listen(ctx, func(messages []netlink.Message, overflowed bool) {
+		err := c.Listen(ctx, func(messages []netlink.Message, overflowed bool) {
 			if overflowed || slices.ContainsFunc(messages, aboutOurTable) {
 				select {
 				case changes <- struct{}{}:
@@ -37,22 +35,11 @@ func (t *Table) Watch(ctx context.Context) (<-chan struct{}, error) {
 				}
 			}
 		})
+		if err != nil {
+			slog.Warn("stopped watching nftables", "error", err)
+		}
 	}()
 	return changes, nil
-}
-
-// listen hands over what arrives until ctx ends, and then closes the socket.
-func (c *conn) listen(ctx context.Context, handle func(messages []netlink.Message, overflowed bool)) {
-	defer c.close()
-	defer context.AfterFunc(ctx, c.close)()
-	_ = c.SetReadBuffer(listenBuffer) // A smaller one only overflows sooner.
-	for {
-		messages, err := c.Receive()
-		if err != nil && !errors.Is(err, unix.ENOBUFS) {
-			return
-		}
-		handle(messages, err != nil)
-	}
 }
 
 // watchers holds the sockets that follow nf_tables' notifications.

@@ -11,11 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/addrset"
+	"portguard/internal/loader/nfnl"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 )
 
-// scattered returns about that many spans of each family, and the sample's members.
+// scattered returns about that many ranges of each family, and the sample's members.
 // The lower half are single addresses and the upper half prefixes, to get both kinds of set.
 func scattered(size int) addrset.Set {
 	random := rand.New(rand.NewPCG(1, 2))
@@ -29,8 +30,8 @@ func scattered(size int) addrset.Set {
 	return b.Set().Union(members("10.0.0.0/24", "fd00::/64"))
 }
 
-func TestLargeZoneLoadsWhole(t *testing.T) {
-	n, zone := newNode(t), scattered(largestPiece+scaled(20_000))
+func TestLargeZoneLoadsCompletely(t *testing.T) {
+	n, zone := newNode(t), scattered(largestShard+scaled(20_000))
 	n.apply(sampleWith(zone))
 	for first, last := range zone.Ranges() {
 		n.send(udp(first.String(), guardedPort), udp(last.String(), guardedPort))
@@ -70,15 +71,15 @@ func TestTheDeepestSearchesFitInTheKernel(t *testing.T) {
 func TestStagingFitsTheSendBufferOfAUserNamespace(t *testing.T) {
 	const defaultLimit = 2*212_992 - 1024 // twice net.core.wmem_max, less the kernel's share and the batch's marks
 	var zone addrset.Builder
-	for i := range uint64(largestPiece) {
+	for i := range uint64(largestShard) {
 		zone.AddPrefix(netip.PrefixFrom(addrset.Addr{Lo: 32<<24 + i<<9}.IP(addrset.IPv4), 24))
 		zone.AddPrefix(netip.PrefixFrom(addrset.Addr{Hi: 0x2a00<<48 + 2*i}.IP(addrset.IPv6), 64))
 	}
-	ch, err := compareTables(newLayout(inputsOf(sampleWith(zone.Set())), nil), &survey{}, nil)
+	d, err := compareTables(newLayout(inputsOf(sampleWith(zone.Set())), nil), &listing{}, nil)
 	total := 0
-	for b := range ch.stagingBatches {
-		if total += b.size; b.size > defaultLimit {
-			t.Errorf("a batch has %d bytes", b.size)
+	for b := range d.stagingBatches {
+		if total += b.Size(); b.Size() > defaultLimit {
+			t.Errorf("a batch has %d bytes", b.Size())
 		}
 	}
 	if err != nil || total <= defaultLimit {
@@ -86,18 +87,18 @@ func TestStagingFitsTheSendBufferOfAUserNamespace(t *testing.T) {
 	}
 }
 
-func TestOneMemberRewritesOnePiece(t *testing.T) {
-	n, zone := newNode(t), scattered(largestPiece+scaled(20_000))
+func TestOneMemberRewritesOneShard(t *testing.T) {
+	n, zone := newNode(t), scattered(largestShard+scaled(20_000))
 	n.apply(sampleWith(zone))
-	before := n.survey().sets
+	before := n.listTable().sets
 	n.expect(policy.Drop, udp("40.0.0.1", guardedPort))
 
 	n.table = New()
 	n.apply(sampleWith(zone.Union(members("40.0.0.1/32"))))
 	n.expect(policy.Pass, udp("40.0.0.1", guardedPort))
 	written := 0
-	for name, set := range n.survey().sets {
-		if set.number(setHandleAttr) != before[name].number(setHandleAttr) {
+	for name, set := range n.listTable().sets {
+		if set.Number(setHandleAttr) != before[name].Number(setHandleAttr) {
 			written++
 		}
 	}
@@ -147,9 +148,9 @@ func TestChangesSucceedBesideABusyTool(t *testing.T) {
 		time.Sleep(time.Millisecond)
 		return n.Do(func() error {
 			return withConn(func(c *conn) error {
-				var b batch
-				b.add("add", unix.NFT_MSG_NEWTABLE, 0, attrs{}.text(tableAttr, "busy"))
-				return c.commit(&b)
+				var b nfnl.Batch
+				b.Add("add", unix.NFT_MSG_NEWTABLE, 0, attrs{}.Text(tableAttr, "busy"))
+				return c.Commit(&b)
 			})
 		})
 	})
@@ -177,7 +178,7 @@ func TestReloadsNeitherLeakNorLose(t *testing.T) {
 		return nil
 	})
 	for i := range scaled(30) {
-		want := sampleWith(scattered(500 + i%2*largestPiece + i))
+		want := sampleWith(scattered(500 + i%2*largestShard + i))
 		rule := &want.Ruleset.Rules[0]
 		rule.Ports = append(rule.Ports, port(policy.UDP, uint16(20000+i)))
 		n.apply(want)

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"portguard/internal/loader/nfnl"
 )
 
 // Attributes and flags that x/sys lacks.
@@ -17,9 +19,9 @@ const (
 	chainIsBound    = 4
 )
 
-// survey is the table as the kernel holds it, without the elements of its sets.
-type survey struct {
-	generation generation
+// listing is the table as the kernel holds it, without the elements of its sets.
+type listing struct {
+	generation nfnl.Generation
 	// table is nil if there is none.
 	table   attrs
 	chains  map[string]attrs
@@ -38,14 +40,14 @@ type object struct {
 
 func counterNamed(name string) object { return object{unix.NFT_OBJECT_COUNTER, name} }
 
-func (c *conn) survey() (*survey, error) {
-	now, err := c.generation()
+func (c *conn) listTable() (*listing, error) {
+	now, err := c.Generation()
 	if err != nil {
 		return nil, err
 	}
-	s := &survey{generation: now, chains: map[string]attrs{}, rules: map[string][]attrs{}, sets: map[string]attrs{}}
+	s := &listing{generation: now, chains: map[string]attrs{}, rules: map[string][]attrs{}, sets: map[string]attrs{}}
 	const noHandle = math.MaxUint16
-	handles := fmt.Append(nil, now.namespace)
+	handles := fmt.Append(nil, now.Namespace)
 	for _, part := range []struct {
 		kind   int
 		handle uint16
@@ -63,7 +65,7 @@ func (c *conn) survey() (*survey, error) {
 		}
 		for _, item := range items {
 			part.keep(item)
-			handles = append(handles, item.get(part.handle)...)
+			handles = append(handles, item.Get(part.handle)...)
 		}
 	}
 	s.handles = sha256.Sum256(handles)
@@ -72,34 +74,34 @@ func (c *conn) survey() (*survey, error) {
 }
 
 // keepChain, like keepSet, skips what is part of a rule and goes with it.
-func (s *survey) keepChain(item attrs) {
-	if item.number(chainFlagsAttr)&chainIsBound == 0 {
-		s.chains[item.name(unix.NFTA_CHAIN_NAME)] = item
+func (s *listing) keepChain(item attrs) {
+	if item.Number(chainFlagsAttr)&chainIsBound == 0 {
+		s.chains[item.Name(unix.NFTA_CHAIN_NAME)] = item
 	}
 }
 
-func (s *survey) keepSet(item attrs) {
-	if item.number(unix.NFTA_SET_FLAGS)&unix.NFT_SET_ANONYMOUS == 0 {
-		s.sets[item.name(unix.NFTA_SET_NAME)] = item
+func (s *listing) keepSet(item attrs) {
+	if item.Number(unix.NFTA_SET_FLAGS)&unix.NFT_SET_ANONYMOUS == 0 {
+		s.sets[item.Name(unix.NFTA_SET_NAME)] = item
 	}
 }
 
-func (s *survey) keepRule(item attrs) {
-	chain := item.name(unix.NFTA_RULE_CHAIN)
-	s.rules[chain] = append(s.rules[chain], item.get(unix.NFTA_RULE_EXPRESSIONS))
+func (s *listing) keepRule(item attrs) {
+	chain := item.Name(unix.NFTA_RULE_CHAIN)
+	s.rules[chain] = append(s.rules[chain], item.Get(unix.NFTA_RULE_EXPRESSIONS))
 }
 
 func (c *conn) objects() (map[object]attrs, error) {
 	items, err := c.list(unix.NFT_MSG_GETOBJ, inTable())
 	objects := make(map[object]attrs, len(items))
 	for _, item := range items {
-		objects[object{uint32(item.number(unix.NFTA_OBJ_TYPE)), item.name(unix.NFTA_OBJ_NAME)}] = item.get(unix.NFTA_OBJ_DATA)
+		objects[object{uint32(item.Number(unix.NFTA_OBJ_TYPE)), item.Name(unix.NFTA_OBJ_NAME)}] = item.Get(unix.NFTA_OBJ_DATA)
 	}
 	return objects, err
 }
 
 // digest returns the digest of the Ruleset that the table was made from, or "" if it records none or several.
-func (s *survey) digest() string {
+func (s *listing) digest() string {
 	var found string
 	for name := range s.chains {
 		if digest, ok := strings.CutPrefix(name, digestPrefix); ok {
@@ -112,4 +114,4 @@ func (s *survey) digest() string {
 	return found
 }
 
-func (s *survey) flags() uint64 { return s.table.number(unix.NFTA_TABLE_FLAGS) }
+func (s *listing) flags() uint64 { return s.table.Number(unix.NFTA_TABLE_FLAGS) }

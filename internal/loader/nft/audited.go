@@ -19,8 +19,8 @@ import (
 const (
 	firstSeenSet = "first"
 	lastSeenSet  = "last"
-	// mostSightings bounds the sources in one set. Later ones are counted, and not recorded.
-	mostSightings = 4096
+	// mostAudited bounds the sources in one set. Later ones are counted, and not recorded.
+	mostAudited = 4096
 	// A source is forgotten lastSeenTimeout after its last packet.
 	lastSeenTimeout  = 7 * 24 * time.Hour
 	firstSeenTimeout = 21 * 24 * time.Hour
@@ -28,21 +28,21 @@ const (
 	setExpressionAttr = 17 // NFTA_SET_EXPR
 )
 
-func sightingSets(rule string, f family) (first, last *set) {
+func auditedSets(rule string, f family) (first, last *set) {
 	dynamic := func(kind string, timeout time.Duration) *set {
 		return &set{
 			name: ruleItem(kind+f.suffix, rule), key: f.key, flags: unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL,
-			extra: sized(mostSightings).uint64(unix.NFTA_SET_TIMEOUT, uint64(timeout.Milliseconds())).
-				uint32(unix.NFTA_SET_GC_INTERVAL, uint32(time.Minute.Milliseconds())),
+			extra: sized(mostAudited).Uint64(unix.NFTA_SET_TIMEOUT, uint64(timeout.Milliseconds())).
+				Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(time.Minute.Milliseconds())),
 		}
 	}
 	first, last = dynamic(firstSeenSet, firstSeenTimeout), dynamic(lastSeenSet, lastSeenTimeout)
-	last.extra = last.extra.nest(setExpressionAttr, attrs{}.text(unix.NFTA_EXPR_NAME, "counter"))
+	last.extra = last.extra.Nest(setExpressionAttr, attrs{}.Text(unix.NFTA_EXPR_NAME, "counter"))
 	return first, last
 }
 
-// sight records the packet's source.
-func sight(f family, first, last string) code {
+// recordSource records the packet's source.
+func recordSource(f family, first, last string) code {
 	record := func(operation uint32, set string) code {
 		return encode(&expr.Dynset{SrcRegKey: register, SetName: set, Operation: operation})
 	}
@@ -50,34 +50,34 @@ func sight(f family, first, last string) code {
 }
 
 // AuditedSources returns the audited sources, by rule and then address.
-func (t *Table) AuditedSources() (sightings []layer.AuditedSource, err error) {
+func (t *Table) AuditedSources() (sources []layer.AuditedSource, err error) {
 	err = withConn(func(c *conn) error {
 		sets, err := c.list(unix.NFT_MSG_GETSET, inTable())
 		if err != nil {
 			return err
 		}
 		for _, s := range sets {
-			rest, isLast := strings.CutPrefix(s.name(unix.NFTA_SET_NAME), lastSeenSet)
+			rest, isLast := strings.CutPrefix(s.Name(unix.NFTA_SET_NAME), lastSeenSet)
 			if _, id, ok := parseRuleItem(rest); ok && isLast {
-				found, err := c.sightings(id, firstSeenSet+rest, lastSeenSet+rest)
+				found, err := c.auditedSources(id, firstSeenSet+rest, lastSeenSet+rest)
 				if err != nil {
 					return err
 				}
-				sightings = append(sightings, found...)
+				sources = append(sources, found...)
 			}
 		}
 		return nil
 	})
-	slices.SortFunc(sightings, func(a, b layer.AuditedSource) int {
+	slices.SortFunc(sources, func(a, b layer.AuditedSource) int {
 		return cmp.Or(cmp.Compare(a.Rule, b.Rule), a.Source.Compare(b.Source))
 	})
 	// A set that grows while it is listed can repeat an element.
-	return slices.CompactFunc(sightings, func(a, b layer.AuditedSource) bool { return a.Rule == b.Rule && a.Source == b.Source }), err
+	return slices.CompactFunc(sources, func(a, b layer.AuditedSource) bool { return a.Rule == b.Rule && a.Source == b.Source }), err
 }
 
-func (c *conn) sightings(rule policy.RuleID, firstSet, lastSet string) ([]layer.AuditedSource, error) {
+func (c *conn) auditedSources(rule policy.RuleID, firstSet, lastSet string) ([]layer.AuditedSource, error) {
 	touched := func(element attrs, now time.Time, timeout time.Duration) time.Time {
-		return now.Add(time.Duration(element.number(unix.NFTA_SET_ELEM_EXPIRATION))*time.Millisecond - timeout)
+		return now.Add(time.Duration(element.Number(unix.NFTA_SET_ELEM_EXPIRATION))*time.Millisecond - timeout)
 	}
 	firsts, err := c.elements(firstSet)
 	if err != nil {
@@ -89,7 +89,7 @@ func (c *conn) sightings(rule policy.RuleID, firstSet, lastSet string) ([]layer.
 	}
 	lasts, err := c.elements(lastSet)
 	now = time.Now()
-	var sightings []layer.AuditedSource
+	var sources []layer.AuditedSource
 	for _, element := range lasts {
 		source, ok := netip.AddrFromSlice(keyOf(element))
 		if !ok {
@@ -100,8 +100,8 @@ func (c *conn) sightings(rule policy.RuleID, firstSet, lastSet string) ([]layer.
 		if !known || first.After(last) {
 			first = last
 		}
-		packets := element.get(unix.NFTA_SET_ELEM_EXPR).get(unix.NFTA_EXPR_DATA).number(unix.NFTA_COUNTER_PACKETS)
-		sightings = append(sightings, layer.AuditedSource{Rule: rule, Source: source, Packets: packets, First: first, Last: last})
+		packets := element.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA).Number(unix.NFTA_COUNTER_PACKETS)
+		sources = append(sources, layer.AuditedSource{Rule: rule, Source: source, Packets: packets, First: first, Last: last})
 	}
-	return sightings, err
+	return sources, err
 }
