@@ -26,6 +26,7 @@ func (f *Findings) advise(p *Policy) {
 	f.adviseOnVia(p.Zones)
 	for i, ru := range p.Rules {
 		f.adviseOnLoadBalancers(zones, ru)
+		f.adviseOnPartialVia(zones, ru)
 		if ru.Profile == "" {
 			f.adviseOnLabels(p, ru)
 			f.adviseOnShadows(zones, ru, p.Rules[:i], p.Rules[i+1:])
@@ -72,6 +73,17 @@ func (f *Findings) adviseOnVia(zones map[string]*ZoneSpec) {
 	}
 }
 
+// adviseOnPartialVia catches a `via` that leaves the zone's companion trusted on every interface.
+func (f *Findings) adviseOnPartialVia(zones *resolver, ru *RuleSpec) {
+	companions := map[string]string{ZoneControlPlane: ZoneNodes, ZoneServices: ZonePods}
+	for _, p := range zones.allowed(ru).parts {
+		if tied := zones.policy.Zones[companions[p.Zone]]; tied != nil && len(tied.Via) > 0 && len(p.Via) == 0 && !ru.Public {
+			f.Warnf(tied.At, "the zone %q counts only via %s, but %q stays trusted on every interface: give it a `via` too",
+				tied.Name, wording.Enumerate(tied.Via, "and"), p.Zone)
+		}
+	}
+}
+
 // adviseOnLabels catches a misspelt label, which would leave the rule's ports open unnoticed.
 func (f *Findings) adviseOnLabels(p *Policy, ru *RuleSpec) {
 	if p.Kubernetes || ru.OnNodes == nil || ru.OnNodes.Matches(labels.Set(p.Labels)) {
@@ -84,78 +96,4 @@ func (f *Findings) adviseOnLabels(p *Policy, ru *RuleSpec) {
 				ru.Name, requirement.Key())
 		}
 	}
-}
-
-func (f *Findings) adviseOnShadows(zones *resolver, ru *RuleSpec, earlier, later []*RuleSpec) {
-	if len(later) == 0 || later[len(later)-1].Profile == "" {
-		return
-	}
-	left := ru.Ports
-	for _, other := range earlier {
-		if other.appliesWherever(ru) {
-			left = left.Without(other.Ports)
-		}
-	}
-	for _, other := range later {
-		taken := left.Intersect(other.Ports)
-		if other.Profile == "" || len(taken) == 0 {
-			continue
-		}
-		left = left.Without(taken)
-		f.Warnf(ru.At, "the rule %q takes %s from the profile's rule %q; access gained: %s; access lost: %s",
-			ru.Name, taken, other.Name, zones.beyond(ru, other), zones.beyond(other, ru))
-	}
-}
-
-// beyond names whom a lets in and b does not, as far as the file tells.
-func (r *resolver) beyond(a, b *RuleSpec) string {
-	switch {
-	case b.Public || b.Mode == Audit:
-		return "none"
-	case a.Public:
-		return "everyone else"
-	case a.Mode == Audit:
-		return "everyone else, since the rule only audits"
-	}
-	var names []string
-	others := r.allowed(b).parts
-	for _, p := range r.allowed(a).parts {
-		if name := p.beyond(others, a); name != "" && !slices.Contains(names, name) {
-			names = append(names, name)
-		}
-	}
-	if len(names) == 0 {
-		return "none"
-	}
-	return wording.Enumerate(names, "and")
-}
-
-// beyond names the part, which is one of ru's, unless the others cover it.
-func (p part) beyond(others []part, ru *RuleSpec) string {
-	rest := p.Members
-	for _, other := range others {
-		if other.Name == p.Name {
-			return ""
-		}
-		if len(other.Via) == 0 || len(p.Via) > 0 && len(patternsWithin(p.Via, other.Via)) == len(p.Via) {
-			rest = rest.Without(other.Members)
-		}
-	}
-	name := p.Zone
-	if name == "" {
-		name = wording.Enumerate(ru.addressesAsWritten(), "and")
-	}
-	switch {
-	case p.fromAPI || rest.Equal(p.Members):
-		return name
-	case rest.IsEmpty():
-		return ""
-	}
-	return "part of " + name
-}
-
-func (ru *RuleSpec) addressesAsWritten() []string {
-	return slices.DeleteFunc(slices.Clone(ru.Allow), func(entry string) bool {
-		return slices.ContainsFunc(ru.Zones, func(zone ZoneRef) bool { return zone.Name == entry })
-	})
 }

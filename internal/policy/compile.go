@@ -6,8 +6,6 @@ import (
 	"slices"
 
 	"portguard/internal/wording"
-
-	"k8s.io/apimachinery/pkg/labels"
 )
 
 // Compile resolves a policy for this node. It changes neither argument. The error is Problems.
@@ -21,16 +19,13 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 	c.checkHasRules(p)
 	c.checkHasLayer(p, Position{})
 	c.checkZonesResolve(p)
-	var decided PortSet
-	for _, ru := range p.Rules {
-		if !c.applies(ru) {
-			continue
-		}
-		// A profile's rule with no port left would only clutter reports.
-		if ports := ru.Ports.Without(decided); len(ports) > 0 || ru.Profile == "" {
-			c.addRule(ru, ports)
-			decided = NewPortSet(decided, ports)
-		}
+	// A profile's rule with no port left would only clutter reports.
+	claims := slices.DeleteFunc(c.sharePorts(), func(cl *claim) bool { return cl.Profile != "" && len(cl.Ports) == 0 })
+	for _, cl := range claims {
+		c.addRule(cl)
+	}
+	if len(rs.Rules) > MaxRules {
+		c.Failf(p.Start, "while this node's labels are not known, its `onNodes` rules need more than the limit of %d rules: set the labels under `labels`", MaxRules)
 	}
 	if len(rs.IPSets) > MaxIPSets {
 		c.Failf(p.Start, "the rules allow %d separate sets of addresses, more than the limit of %d: move addresses from `allow` into zones",
@@ -40,101 +35,74 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 		return nil, err
 	}
 	c.addZones()
-	c.warnOfHeldBack()
+	c.hintAtListing(claims)
+	c.warnOfAuditing(claims)
 	rs.Warnings = slices.Concat(p.Warnings, c.warnings)
 	return rs, nil
 }
 
 type compiler struct {
 	Findings
-	policy   *Policy
-	zones    *resolver
-	ruleset  *Ruleset
-	heldBack []heldBack
+	policy  *Policy
+	zones   *resolver
+	ruleset *Ruleset
 }
 
-// heldBack is a rule that was meant to enforce and only audits.
-type heldBack struct {
-	*RuleSpec
-	reason string
-}
-
-// warnOfHeldBack gives one warning for each reason, since a zone that is not known holds back many rules.
-func (c *compiler) warnOfHeldBack() {
-	names := map[string][]string{}
-	for _, held := range c.heldBack {
-		names[held.reason] = append(names[held.reason], wording.Quote(held.Name))
-	}
-	for _, held := range c.heldBack {
-		if rules := names[held.reason]; len(rules) == 1 {
-			c.Warnf(held.At, "the rule %s only audits: %s", rules[0], held.reason)
-		} else if len(rules) > 1 {
-			c.Warnf(held.At, "the rules %s only audit: %s", wording.Enumerate(rules, "and"), held.reason)
+func (c *compiler) addRule(cl *claim) {
+	rule := cl.Rule
+	if rule.Guards() {
+		for _, set := range cl.sets {
+			rule.IPSets = append(rule.IPSets, c.ipSetIndex(set))
 		}
-		delete(names, held.reason)
+		for _, zone := range cl.missing {
+			if waiting := c.waitingFor(zone); !slices.Contains(c.ruleset.Waiting, waiting) {
+				c.ruleset.Waiting = append(c.ruleset.Waiting, waiting)
+			}
+		}
 	}
-}
-
-func (c *compiler) applies(ru *RuleSpec) bool {
-	facts := c.zones.facts
-	if ru.OnNodes == nil || c.policy.Kubernetes && !facts.LabelsKnown {
-		return true
-	}
-	return ru.OnNodes.Matches(labels.Merge(facts.Labels, c.policy.Labels))
-}
-
-func (c *compiler) addRule(ru *RuleSpec, ports PortSet) {
-	out := Rule{Name: ru.Name, Mode: ru.Mode, Ports: ports, Public: ru.Public, Allow: ru.Allow, Profile: ru.Profile}
 	if c.policy.Mode == Audit {
-		out.Mode = Audit
+		rule.Mode, rule.AuditReason = Audit, ""
+	} else if !rule.Guards() {
+		rule.Mode, rule.AuditReason = cl.spec.Mode, ""
 	}
-	if out.Guards() {
-		allowed := c.zones.allowed(ru)
-		for _, p := range allowed.parts {
-			out.IPSets = append(out.IPSets, c.ipSetIndex(p.IPSet))
-		}
-		if reason := c.whyOnlyAudit(ru, allowed.missing); reason != "" && out.Mode == Enforce {
-			out.Mode, out.AuditReason = Audit, reason
-			c.heldBack = append(c.heldBack, heldBack{ru, reason})
-		}
-	}
-	c.ruleset.Rules = append(c.ruleset.Rules, out)
+	c.ruleset.Rules = append(c.ruleset.Rules, rule)
 }
 
-func (c *compiler) ipSetIndex(source IPSet) int {
+func (c *compiler) ipSetIndex(set IPSet) int {
 	rs := c.ruleset
-	if i := slices.IndexFunc(rs.IPSets, func(s IPSet) bool { return s.Name == source.Name }); i >= 0 {
+	if i := slices.IndexFunc(rs.IPSets, func(s IPSet) bool { return s.Name == set.Name }); i >= 0 {
 		return i
 	}
-	rs.IPSets = append(rs.IPSets, source)
+	rs.IPSets = append(rs.IPSets, set)
 	return len(rs.IPSets) - 1
 }
 
-// whyOnlyAudit says why enforcing the rule could cut off a member, or returns "". It notes what the node waits for.
-func (c *compiler) whyOnlyAudit(ru *RuleSpec, missing []string) string {
-	if ru.NeedsListedMembers {
-		if c.zones.fileListsNodes() {
-			return "" // the API may depend on this very port, so the rule does not wait for it
-		}
-		return "a machine needs these ports before Kubernetes can name it, and the file lists no machines: " +
-			"list their addresses or subnet under `zones.nodes` or `zones.control-plane`"
+func (c *compiler) waitingFor(zone string) string {
+	switch {
+	case zone == ZonePods && c.zones.hasListed(zone) && c.zones.lacksDefault(zone):
+		return "Kubernetes names no pod range: list the pod network under `zones.pods`"
+	case zone == ZoneNodes && len(c.zones.own(zone).missing) == 0:
+		return "Kubernetes names no machine yet: list their addresses or subnet under `zones.nodes`"
 	}
-	for _, name := range missing {
-		if waiting := c.waitingFor(name); !slices.Contains(c.ruleset.Waiting, waiting) {
-			c.ruleset.Waiting = append(c.ruleset.Waiting, waiting)
-		}
-	}
-	if len(missing) == 0 {
-		return ""
-	}
-	return "the members of " + wording.Enumerate(missing, "and") + " are not known yet"
+	return fmt.Sprintf("Kubernetes has not listed the zone %q yet: check that `portguard run` can reach the API and has its RBAC role", zone)
 }
 
-func (c *compiler) waitingFor(name string) string {
-	if name == ZonePods && c.zones.hasListed(name) && c.zones.lacksDefault(name) {
-		return "Kubernetes names no pod range: list the pod network under `zones.pods`"
+// warnOfAuditing gives one warning for each reason, since a zone that is not known holds back many rules.
+func (c *compiler) warnOfAuditing(claims []*claim) {
+	names := map[string][]string{}
+	for _, rule := range c.ruleset.Rules {
+		if rule.AuditReason != "" {
+			names[rule.AuditReason] = append(names[rule.AuditReason], wording.Quote(rule.Name))
+		}
 	}
-	return fmt.Sprintf("Kubernetes has not listed the zone %q yet: check that `portguard run` can reach the API and has its RBAC role", name)
+	for i, rule := range c.ruleset.Rules {
+		if rules := names[rule.AuditReason]; len(rules) == 1 {
+			c.Warnf(claims[i].spec.At, "the rule %s only audits: %s", rules[0], rule.AuditReason)
+		} else if len(rules) > 1 {
+			c.Warnf(claims[i].spec.At, "the rules %s only audit: %s", wording.Enumerate(rules, "and"), rule.AuditReason)
+		}
+		delete(names, rule.AuditReason)
+	}
 }
 
 // addZones reports the zones that the file defines, that a rule names, or that Kubernetes fills.

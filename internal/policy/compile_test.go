@@ -154,54 +154,38 @@ func TestRulesAuditUntilTheirZonesAreKnown(t *testing.T) {
 	policytest.WantVerdicts(t, policytest.CompileKeys(t, "kubernetes: true"+onePortPerZone, emptied(policy.ZoneControlPlane)), "pass 10.0.0.5 3", "drop 10.244.0.1 3")
 }
 
-func TestEtcdNeedsListedMembers(t *testing.T) {
-	for _, zones := range []string{"", "cluster: 10.0.0.0/16", "nodes: []", "nodes: {fromNodes: role=storage}"} {
-		rs := policytest.CompileKeys(t, "kubernetes: true\nprofiles: kubernetes\nzones: {"+zones+"}", policytest.KnownCluster())
-		policytest.WantVerdicts(t, rs, "audit 203.0.113.9 2380", "drop 203.0.113.9 10250")
-		policytest.WantProblems(t, rs.Warnings, `3:11: the rule "etcd/members" only audits...zones.control-plane`)
-		if len(rs.Waiting) > 0 {
-			t.Errorf("the node waits for %v", rs.Waiting)
-		}
-	}
-	for _, zones := range []string{"nodes: 192.0.2.0/29", "control-plane: 192.0.2.0/29"} {
-		text := "kubernetes: true\nprofiles: kubernetes\nzones: {" + zones + "}"
-		policytest.WantVerdicts(t, policytest.CompileKeys(t, text, policy.Facts{}), "pass 192.0.2.1 2380", "drop 203.0.113.9 2380", "audit 203.0.113.9 10250")
-		policytest.WantVerdicts(t, policytest.CompileKeys(t, text, policytest.KnownCluster()), "pass 192.0.2.1 2380", "pass 10.0.0.5 2379", "drop 10.244.0.1 2379", "pass 10.244.0.1 2381")
-	}
-	policytest.WantVerdicts(t, policytest.CompileKeys(t, "profiles: kubernetes\nzones: {cluster: 10.0.0.0/16, control-plane: 192.0.2.1}", policy.Facts{}),
-		"pass 192.0.2.1 2380", "drop 192.0.2.2 2380")
-}
-
-func TestOnNodes(t *testing.T) {
-	const rules = `
-rules:
-- {name: masters, ports: 1, allow: [], onNodes: "tier in (control-plane, etcd), !spot"}
-- {name: others, ports: 1, allow: any}
-`
-	for name, c := range map[string]struct {
-		text  string
-		facts policy.Facts
-		want  string
-	}{
-		"the file's label matches":   {"labels: {tier: etcd}", policy.Facts{}, "drop"},
-		"another label excludes":     {"labels: tier=etcd,spot", policy.Facts{}, "pass"},
-		"no label":                   {"", policy.Facts{}, "pass"},
-		"the API's label differs":    {"kubernetes: true", policytest.KnownCluster(), "pass"},
-		"the file wins over the API": {"kubernetes: true\nlabels: {tier: etcd}", policytest.KnownCluster(), "drop"},
-		"labels are not known yet":   {"kubernetes: true", policy.Facts{}, "drop"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			policytest.WantVerdicts(t, policytest.CompileKeys(t, c.text+rules, c.facts), c.want+" 10.0.0.1 1")
-		})
-	}
-}
-
 func TestLoadBalancerZones(t *testing.T) {
 	const rules = "rules: {name: lb, ports: 10256, allow: [gcp-health-checks, azure-health-checks]}\n"
 	rs := policytest.CompileKeys(t, rules, policy.Facts{})
 	policytest.WantVerdicts(t, rs, "pass 35.191.0.9 10256", "pass 2600:2d00:1:b029::9 10256", "pass 168.63.129.16 10256", "drop 203.0.113.9 10256")
 	policytest.WantProblems(t, rs.Warnings)
 	policytest.WantVerdicts(t, policytest.CompileKeys(t, rules+"zones: {gcp-health-checks: 192.0.2.1}", policy.Facts{}), "drop 35.191.0.9 10256", "pass 192.0.2.1 10256")
+}
+
+func TestARuleThatTakesALaterRulesPortWarns(t *testing.T) {
+	for rules, want := range map[string][]string{
+		"ports: 8000-9000, allow: any}, {name: b, ports: [5432, 8008], allow: 10.0.0.9": {
+			`the rule "a" takes 8008/tcp from the later rule "b"; access gained: everyone else; access lost: none`},
+		"ports: 5432, allow: x}, {name: b, ports: 5432-5433, allow: y":                                  {"5432/tcp...gained: x; access lost: y"},
+		"ports: 1, allow: x, mode: audit}, {name: b, ports: 1-2, allow: x":                              {"gained: everyone else, since the rule only audits"},
+		"ports: 1-2, allow: x}, {name: b, ports: [1, 3], allow: y}, {name: c, ports: [2, 4], allow: []": {`1/tcp..."b"`, `2/tcp..."c"`},
+		"ports: 1, allow: x}, {name: b, ports: 1-2, allow: 10.0.0.1":                                    nil,
+		"ports: 1, allow: x, onNodes: a=b}, {name: b, ports: 1, allow: y, onNodes: a!=b":                nil,
+	} {
+		rs := policytest.CompileKeys(t, "labels: a=b\nzones: {x: 10.0.0.1, y: 10.0.0.2}\nrules: [{name: a, "+rules+"}]", policy.Facts{})
+		policytest.WantProblems(t, rs.Warnings, want...)
+	}
+}
+
+func TestViaOnSomeOfTheClusterWarns(t *testing.T) {
+	const tied = "nodes: {via: eth1}, pods: {via: eth1}"
+	for zones, want := range map[string][]string{
+		tied:                            {`"nodes" counts only via eth1, but "control-plane" stays trusted`, `"pods" counts only via eth1, but "services"`},
+		tied + ", cluster: {via: eth1}": {`"control-plane" stays trusted`},
+		tied + ", control-plane: {via: eth1}, services: {via: eth1}": nil,
+	} {
+		policytest.WantProblems(t, policytest.CompileKeys(t, chartPolicy+"zones: {"+zones+"}", policytest.KnownCluster()).Warnings, want...)
+	}
 }
 
 func TestWarnings(t *testing.T) {

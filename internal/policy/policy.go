@@ -29,7 +29,7 @@ type Policy struct {
 	// Start is the place of the whole policy, and FallbackAt that of its `fallback`.
 	Start, FallbackAt Position
 	Zones             map[string]*ZoneSpec
-	// Rules holds the file's own rules, then those of its profiles.
+	// Rules holds the file's own rules, then those of its profiles in their order of precedence.
 	Rules []*RuleSpec
 
 	derived *derivedSets
@@ -44,6 +44,8 @@ type ZoneSpec struct {
 	At   Position
 	// Listed is set if the file says who the members are, even if it says "nobody".
 	Listed bool
+	// HasFiles is set if the zone names zone files, even empty ones.
+	HasFiles bool
 	// Members holds the addresses from cidrs and files, with Except taken out.
 	Members   addrset.Set
 	Except    addrset.Set

@@ -3,10 +3,13 @@ package policy_test
 import (
 	"flag"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,16 +24,17 @@ var update = flag.Bool("update", false, "rewrite testdata/profiles.golden")
 
 const listedZones = "zones: {nodes: 10.0.0.0/24, pods: 10.244.0.0/16}\n"
 
-// Within one file version a profile must never guard more: a change to the golden file may only open.
+// A change to the golden file changes what users' nodes guard, so it belongs in the changelog.
 func TestProfilesGuardWhatTheyDid(t *testing.T) {
 	const golden = "testdata/profiles.golden"
 	var got strings.Builder
 	for _, profile := range config.Profiles() {
 		fmt.Fprintf(&got, "%s: %s\n", profile.Name, profile.Summary)
-		for _, rule := range policytest.CompileKeys(t, "kubernetes: true\nprofiles: "+profile.Name, policytest.KnownCluster()).Rules {
+		rs := policytest.CompileKeys(t, "kubernetes: true\nprofiles: "+profile.Name, policytest.KnownCluster())
+		for _, rule := range rs.Rules {
 			fmt.Fprintf(&got, "  %s %v from %v", rule.Name, rule.Ports, rule.Allow)
-			if rule.AuditReason != "" {
-				got.WriteString(" once members are listed")
+			if slices.ContainsFunc(rule.IPSets, func(i int) bool { return rs.IPSets[i].Name == policy.PrivateRangesSet }) {
+				got.WriteString(" and private ranges")
 			}
 			got.WriteString("\n")
 		}
@@ -73,41 +77,95 @@ func TestEachProfileIsAPolicyFile(t *testing.T) {
 	}
 }
 
-// A port that two profiles name goes by one order of all rules, so pairs stand for every combination.
-func TestProfilesCombineWithoutCuttingACluster(t *testing.T) {
-	node, pod, joining := netip.MustParseAddr("10.0.0.5"), netip.MustParseAddr("10.244.0.9"), netip.MustParseAddr("10.0.0.99")
-	for _, zones := range []string{listedZones, "kubernetes: true\n"} {
-		for _, a := range profileNames() {
-			alone := policytest.CompileKeys(t, zones+"profiles: "+a, policytest.KnownCluster())
-			for _, b := range profileNames() {
-				both := policytest.CompileKeys(t, zones+"profiles: "+a+","+b, policytest.KnownCluster())
-				if both.Digest() != policytest.CompileKeys(t, zones+"profiles: "+b+","+a, policytest.KnownCluster()).Digest() {
-					t.Errorf("the order of %s and %s matters", a, b)
-				}
-				for _, packet := range packetsTo(alone, node, pod, joining) {
-					verdict := both.Judge(packet)
-					// On kOps, 2381 is an etcd peer port and has no metrics for pods.
-					kopsPeer := packet.Source == pod && verdict.Rule.Name == "kops/etcd"
-					if verdict.Action == policy.Drop && alone.Judge(packet).Action != policy.Drop && !kopsPeer {
-						t.Errorf("beside %s, %s drops %+v", a, verdict.Rule.Name, packet)
-					}
-				}
-			}
-		}
-	}
-	all := policytest.CompileKeys(t, listedZones+"profiles: "+strings.Join(profileNames(), ","), policy.Facts{})
-	policytest.WantProblems(t, all.Warnings)
-	policytest.WantVerdicts(t, all, "drop 203.0.113.9 10255", "drop 10.244.0.9 2379", "drop 10.244.0.9 22623", "pass 203.0.113.9 51820/udp")
+// clusters holds the ways in which a policy can know its cluster.
+var clusters = []struct {
+	keys  string
+	facts policy.Facts
+}{
+	{listedZones, policy.Facts{}},
+	{"kubernetes: true\n", policytest.KnownCluster()},
+	{"kubernetes: true\n" + listedZones, policytest.KnownCluster()},
+	{"kubernetes: true\n" + listedZones, policy.Facts{}},
+	{"kubernetes: true\n", policy.Facts{Zones: map[string][]netip.Prefix{policy.ZoneNodes: policytest.Prefixes("10.0.0.5/32"), policy.ZoneControlPlane: {}}}},
 }
 
-// packetsTo returns a packet from each source to each port that the rules name.
-func packetsTo(rs *policy.Ruleset, sources ...netip.Addr) []policy.Packet {
+// checkCombination compares some profiles with the same and more, in one of the clusters.
+func checkCombination(t *testing.T, cluster int, some, more []string) {
+	t.Helper()
+	with := func(profiles ...[]string) *policy.Ruleset {
+		return policytest.CompileKeys(t, clusters[cluster].keys+"profiles: "+strings.Join(slices.Concat(profiles...), ","), clusters[cluster].facts)
+	}
+	before, after := with(some), with(some, more)
+	rules := slices.Concat(before.Rules, after.Rules)
+	if after.Digest() != with(more, some).Digest() {
+		t.Errorf("the order of %s and %s matters", some, more)
+	}
+	for _, packet := range packetsTo(rules, "203.0.113.9", "2001:db8::9", "10.200.0.9", "172.16.9.9") {
+		if verdict := after.Judge(packet); before.Judge(packet).Action == policy.Drop && verdict.Action != policy.Drop {
+			t.Errorf("in cluster %d, adding %s to %s admits %+v by %s", cluster, more, some, packet, verdict.Rule.Name)
+		}
+	}
+	if len(before.Waiting)+len(after.Waiting) > 0 {
+		return
+	}
+	for _, packet := range packetsTo(rules, "10.0.0.5", "10.244.0.9", "10.0.0.99") {
+		was, is := before.Judge(packet), after.Judge(packet)
+		if was.Rule == nil || was.Action == policy.Drop || is.Action != policy.Drop {
+			continue
+		}
+		// Whoever loses access is named in a warning. A known node does so only where 2382 is kOps' and k3s' at once.
+		told := strings.Contains(fmt.Sprint(after.Warnings), fmt.Sprintf("from the profile's rule %q", was.Rule.Name))
+		if !told || packet.Source.String() == "10.0.0.5" && is.Rule.Name != "k3s/local" {
+			t.Errorf("in cluster %d, adding %s to %s drops %+v by %s; warned: %t", cluster, more, some, packet, is.Rule.Name, told)
+		}
+	}
+}
+
+func TestAddingAProfileAdmitsNoOutsiderAndCutsNoNode(t *testing.T) {
+	names := profileNames()
+	random := rand.New(rand.NewPCG(1, 2))
+	for cluster := range clusters {
+		for _, a := range names {
+			for _, b := range names {
+				checkCombination(t, cluster, []string{a}, []string{b})
+			}
+		}
+		for range 20 {
+			shuffled := slices.Clone(names)
+			random.Shuffle(len(shuffled), reflect.Swapper(shuffled))
+			some := 1 + random.IntN(len(shuffled)-1)
+			checkCombination(t, cluster, shuffled[:some], shuffled[some:some+1+random.IntN(len(shuffled)-some)])
+		}
+	}
+}
+
+func TestAPortOfTwoProfiles(t *testing.T) {
+	for profiles, c := range map[string]struct{ verdicts, warnings []string }{
+		"calico, docker": {[]string{"drop 10.200.0.9 4789/udp", "pass 10.0.0.5 4789/udp", "pass 10.200.0.9 2377"},
+			[]string{`"calico/overlay" takes 4789/udp..."docker/swarm"; access gained: none; access lost: the machines' private ranges`}},
+		"kubernetes, kops":        {[]string{"drop 10.200.0.9 2381", "pass 10.0.0.5 2381"}, []string{`"etcd/metrics" takes 2381/tcp..."kops/etcd"`}},
+		"kops":                    {[]string{"pass 10.200.0.9 2381", "drop 203.0.113.9 2381"}, nil},
+		"talos":                   {[]string{"pass 203.0.113.9 51820/udp"}, nil},
+		"talos, flannel":          {[]string{"drop 203.0.113.9 51820/udp"}, []string{`"talos/kubespan"; access gained: none; access lost: everyone else`}},
+		"cilium, openshift":       {[]string{"pass 10.244.0.9 9878"}, []string{`"cilium/local"; access gained: nodes, control-plane, pods and services`}},
+		"k3s, calico, monitoring": {[]string{"drop 203.0.113.9 51820/udp"}, nil},
+	} {
+		rs := policytest.CompileKeys(t, "kubernetes: true\nprofiles: "+profiles, policytest.KnownCluster())
+		policytest.WantVerdicts(t, rs, c.verdicts...)
+		policytest.WantProblems(t, rs.Warnings, c.warnings...)
+	}
+	all := policytest.CompileKeys(t, listedZones+"profiles: "+strings.Join(profileNames(), ","), policy.Facts{})
+	policytest.WantVerdicts(t, all, "drop 203.0.113.9 10255", "drop 10.244.0.9 2379", "drop 10.244.0.9 22623")
+}
+
+// packetsTo returns a packet from each source to both ends of each range that the rules name.
+func packetsTo(rules []policy.Rule, sources ...string) []policy.Packet {
 	var packets []policy.Packet
-	for _, rule := range rs.Rules {
+	for _, rule := range rules {
 		for _, ports := range rule.Ports {
-			for port := int(ports.First); port <= int(ports.Last); port++ {
+			for _, port := range []uint16{ports.First, ports.Last} {
 				for _, source := range sources {
-					packets = append(packets, policy.Packet{Source: source, Protocol: ports.Protocol, Port: uint16(port)})
+					packets = append(packets, policy.Packet{Source: netip.MustParseAddr(source), Protocol: ports.Protocol, Port: port})
 				}
 			}
 		}

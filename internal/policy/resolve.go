@@ -77,6 +77,9 @@ func (r *resolver) allowed(ru *RuleSpec) resolution {
 	if !ru.Inline.IsEmpty() {
 		all.parts = append(all.parts, part{IPSet: IPSet{Name: "rule:" + ru.Name, Members: ru.Inline}})
 	}
+	if ru.NeedsListedMembers {
+		return r.withJoiningMachines(all)
+	}
 	return all
 }
 
@@ -200,13 +203,6 @@ func patternsWithin(patterns, wider []string) []string {
 			return pattern == wide || wild && strings.HasPrefix(pattern, prefix)
 		})
 	})
-}
-
-// fileListsNodes reports whether the file itself names machines of the cluster.
-func (r *resolver) fileListsNodes() bool {
-	listed := func(name string) bool { return !r.zone(name).Members.IsEmpty() }
-	clusterStandsIn := !r.policy.Kubernetes && !r.zone(ZoneNodes).Listed
-	return listed(ZoneNodes) || listed(ZoneControlPlane) || clusterStandsIn && listed(ZoneCluster)
 }
 
 // members returns a zone's addresses from every origin.

@@ -66,6 +66,8 @@ type Ruleset struct {
 	// Waiting says, with what to set, which zones the cluster has yet to supply.
 	// Their rules only audit, and the node is not ready.
 	Waiting []string
+	// Hints holds ways to make the policy tighter. Unlike a warning, a hint needs no action.
+	Hints []string
 }
 
 // ResolvedZone is a zone with every member from every origin.
@@ -111,7 +113,7 @@ type Rule struct {
 	Allow []string
 	// Profile names the profile that supplied the rule, if one did.
 	Profile string
-	// AuditReason says why a rule that was meant to enforce only audits.
+	// AuditReason is set only if the rule was meant to enforce and audits for want of members. It says whose.
 	AuditReason string
 }
 
@@ -169,16 +171,4 @@ func (rs *Ruleset) Digest() string {
 	}
 	sum := sha256.Sum256(text)
 	return hex.EncodeToString(sum[:16])
-}
-
-// SameButForMembers reports whether the kernel is told nothing different but the members of the IPSets.
-func (rs *Ruleset) SameButForMembers(other *Ruleset) bool {
-	withoutMembers := func(rs Ruleset) string {
-		rs.IPSets = slices.Clone(rs.IPSets)
-		for i := range rs.IPSets {
-			rs.IPSets[i].Members = addrset.Set{}
-		}
-		return rs.Digest()
-	}
-	return withoutMembers(*rs) == withoutMembers(*other)
 }

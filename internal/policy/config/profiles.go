@@ -72,63 +72,73 @@ func Profiles() []Profile {
 		text := builtinProfiles()[name].text
 		firstLine, _, _ := bytes.Cut(text, []byte("\n"))
 		profile := Profile{Name: name, Summary: strings.Trim(string(firstLine), "# ."), Text: bytes.Clone(text)}
-		var decided policy.PortSet
-		for _, ru := range rulesOfProfiles([]word{{text: name}}) {
-			if ports := ru.Ports.Without(decided); len(ports) > 0 {
-				profile.Rules = append(profile.Rules,
-					policy.Rule{Name: ru.Name, Mode: ru.Mode, Ports: ports, Public: ru.Public, Allow: slices.Clone(ru.Allow), Profile: ru.Profile})
-				decided = policy.NewPortSet(decided, ports)
-			}
+		for _, ru := range rulesOfProfile(name) {
+			profile.Rules = append(profile.Rules,
+				policy.Rule{Name: ru.Name, Mode: ru.Mode, Ports: ru.Ports, Public: ru.Public, Allow: slices.Clone(ru.Allow), Profile: ru.Profile})
 		}
 		profiles = append(profiles, profile)
 	}
 	return profiles
 }
 
+// profileRules returns the rules of the profiles that n names, each placed where the file first asks for it.
+// Rules of different profiles may share a port: Compile settles that, since it depends on the cluster.
 func (r *reader) profileRules(n *yaml.Node) []*policy.RuleSpec {
-	var wanted []word
-	for _, w := range r.words(n, "profiles") {
-		if name, err := parseChoice("profile", w.text, profileNames()...); err == nil {
-			wanted = append(wanted, word{name, w.at})
-		} else if r.Failf(w.at, "%v", err); r.Exhausted() {
-			break
-		}
-	}
-	return rulesOfProfiles(wanted)
-}
-
-// rulesOfProfiles returns the rules of the wanted profiles and of those that they include,
-// each placed where the user's file asks for it.
-func rulesOfProfiles(wanted []word) []*policy.RuleSpec {
 	var rules []*policy.RuleSpec
 	seen := map[string]bool{}
-	for i := 0; i < len(wanted); i++ {
-		w := wanted[i]
-		if seen[w.text] {
+	for _, w := range r.words(n, "profiles") {
+		name, err := parseChoice("profile", w.text, profileNames()...)
+		if err != nil {
+			if r.Failf(w.at, "%v", err); r.Exhausted() {
+				break
+			}
 			continue
 		}
-		seen[w.text] = true
-		file := builtinProfiles()[w.text]
-		for _, included := range file.includes {
-			wanted = append(wanted, word{included.text, w.at})
+		if seen[name] {
+			continue
 		}
-		for _, original := range file.rules {
-			ru := *original
+		seen[name] = true
+		for _, ru := range rulesOfProfile(name) {
+			if i := slices.IndexFunc(rules, func(have *policy.RuleSpec) bool { return have.Name == ru.Name }); i >= 0 {
+				rules[i].Ports = policy.NewPortSet(rules[i].Ports, ru.Ports)
+				continue
+			}
 			ru.At, ru.Zones = w.at, slices.Clone(ru.Zones)
 			for i := range ru.Zones {
 				ru.Zones[i].At = w.at
 			}
-			rules = append(rules, &ru)
+			rules = append(rules, ru)
 		}
 	}
-	slices.SortStableFunc(rules, func(a, b *policy.RuleSpec) int {
-		return cmp.Or(slices.Compare(strictness(a), strictness(b)), cmp.Compare(a.Profile, b.Profile))
-	})
+	slices.SortStableFunc(rules, byPrecedence)
 	return rules
 }
 
-// strictness orders profiles' rules, lowest first. Distributions use one port for different things,
-// so where two profiles name it, the rule that is least able to cut a cluster decides.
+// rulesOfProfile returns copies of the rules of a profile and of those that it includes, with each port in one of them.
+func rulesOfProfile(name string) []*policy.RuleSpec {
+	var rules []*policy.RuleSpec
+	for names := []string{name}; len(names) > 0; names = names[1:] {
+		file := builtinProfiles()[names[0]]
+		for _, included := range file.includes {
+			names = append(names, included.text)
+		}
+		for _, ru := range file.rules {
+			rules = append(rules, new(*ru))
+		}
+	}
+	slices.SortStableFunc(rules, byPrecedence)
+	var decided policy.PortSet
+	for _, ru := range rules {
+		ru.Ports, decided = ru.Ports.Without(decided), policy.NewPortSet(decided, ru.Ports)
+	}
+	return slices.DeleteFunc(rules, func(ru *policy.RuleSpec) bool { return len(ru.Ports) == 0 })
+}
+
+func byPrecedence(a, b *policy.RuleSpec) int {
+	return cmp.Or(slices.Compare(strictness(a), strictness(b)), cmp.Compare(a.Profile, b.Profile))
+}
+
+// strictness is lowest for the rule that is least able to cut a cluster.
 func strictness(ru *policy.RuleSpec) []int {
 	wait, reach := 1, 0
 	if ru.Public || ru.NeedsListedMembers {

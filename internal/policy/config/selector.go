@@ -3,8 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"slices"
-	"strconv"
 	"strings"
 
 	"portguard/internal/policy"
@@ -77,34 +75,8 @@ func parseSelector(text string) (labels.Selector, error) {
 			wording.Quote(text), wording.Quote(err.Error()))
 	case selector.Empty():
 		return nil, errors.New("needs a label selector, such as tier=control-plane")
-	case !satisfiable(selector):
+	case !policy.Satisfiable(selector):
 		return nil, fmt.Errorf("is %s, which no node can match: a comma means \"and\"; for \"or\", write `key in (a, b)`", wording.Quote(text))
 	}
 	return selector, nil
-}
-
-// satisfiable reports whether some node could match. Keys are independent, and for each key only
-// the values that the selector mentions, their neighbours, and one that it does not, can differ.
-func satisfiable(selector labels.Selector) bool {
-	requirements, _ := selector.Requirements()
-	byKey := map[string]labels.Requirements{}
-	for _, requirement := range requirements {
-		byKey[requirement.Key()] = append(byKey[requirement.Key()], requirement)
-	}
-	for key, group := range byKey {
-		candidates := []labels.Set{{}, {key: "(any other value)"}}
-		for _, requirement := range group {
-			for _, value := range requirement.ValuesUnsorted() {
-				candidates = append(candidates, labels.Set{key: value})
-				if number, err := strconv.Atoi(value); err == nil {
-					candidates = append(candidates, labels.Set{key: strconv.Itoa(number - 1)}, labels.Set{key: strconv.Itoa(number + 1)})
-				}
-			}
-		}
-		all := labels.NewSelector().Add(group...)
-		if !slices.ContainsFunc(candidates, func(set labels.Set) bool { return all.Matches(set) }) {
-			return false
-		}
-	}
-	return true
 }

@@ -49,7 +49,7 @@ func (r *reader) zone(p pair, kubernetes bool) *policy.ZoneSpec {
 	z.Members = r.addresses(r.words(fields["cidrs"], "cidrs"))
 	for _, item := range items(fields["files"]) {
 		if w, ok := r.text(item, "an entry of files"); ok {
-			z.Members = z.Members.Union(r.zoneFile(w))
+			z.Members, z.HasFiles = z.Members.Union(r.zoneFile(w)), true
 		}
 	}
 	z.Except = r.addresses(r.words(fields["except"], "except"))

@@ -10,7 +10,7 @@ rules:
   - name: vxlan
     ports: [4789/udp]
     allow: [nodes, control-plane]
-  # Peers come from any address, so no other profile may close it.
+  # Peers come from any address.
   - name: kubespan
     ports: [51820/udp]
     allow: [any]

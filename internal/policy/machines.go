@@ -1,0 +1,108 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"portguard/internal/addrset"
+	"portguard/internal/wording"
+)
+
+// PrivateRangesSet names the IPSet that stands for the machines which the file does not list.
+const PrivateRangesSet = "nodes/private-ranges"
+
+// withJoiningMachines adapts whom a rule allows to `needsListedMembers`. The API may depend on the rule's very
+// ports, so a machine must get in before the API names it: by the file's list, or else by its private range.
+func (r *resolver) withJoiningMachines(allowed resolution) resolution {
+	nodes, controlPlane := r.zone(ZoneNodes), r.zone(ZoneControlPlane)
+	allowed.missing = nil
+	if !r.policy.Kubernetes || !nodes.Members.IsEmpty() || !controlPlane.Members.IsEmpty() {
+		return allowed
+	}
+	machines, missing := r.machines()
+	if allowed.missing = missing; len(missing) == 0 && machines.IsEmpty() {
+		allowed.missing = []string{ZoneNodes}
+	}
+	if nodes.HasFiles || controlPlane.HasFiles { // A list that was emptied must not open whole ranges.
+		return allowed
+	}
+	set := IPSet{Name: PrivateRangesSet, Zone: ZoneNodes, Via: nodes.Via}
+	if len(set.Via) == 0 {
+		set.Via = controlPlane.Via
+	}
+	for prefix := range addrset.PrivateRanges.Prefixes() {
+		if private := addrset.Of(prefix); !private.Intersect(machines).IsEmpty() {
+			set.Members = set.Members.Union(private.Without(nodes.Except).Without(controlPlane.Except))
+		}
+	}
+	allowed.parts = append(allowed.parts, part{set, true})
+	return allowed
+}
+
+// machines returns the members of nodes and control-plane, without defaults, and which of the two are not known.
+func (r *resolver) machines() (members addrset.Set, missing []string) {
+	both := r.own(ZoneNodes).plus(r.own(ZoneControlPlane))
+	for _, p := range both.parts {
+		members = members.Union(p.Members)
+	}
+	return members, both.missing
+}
+
+func (cl *claim) admitsPrivateRanges() bool {
+	return slices.ContainsFunc(cl.sets, func(set IPSet) bool { return set.Name == PrivateRangesSet && !set.Members.IsEmpty() })
+}
+
+// hintAtListing says how to replace the private ranges with the machines' subnets.
+func (c *compiler) hintAtListing(claims []*claim) {
+	var rules []string
+	for _, cl := range claims {
+		if cl.Guards() && cl.admitsPrivateRanges() {
+			rules = append(rules, wording.Quote(cl.Name))
+		}
+	}
+	if len(rules) == 0 {
+		return
+	}
+	private := c.ruleset.IPSets[c.ipSetIndex(IPSet{Name: PrivateRangesSet})].Members
+	machines, _ := c.zones.machines()
+	machines = machines.Intersect(private)
+	// A CNI gives each node a tunnel address in the pod range, which is not its subnet.
+	if outside := machines.Without(setOfFacts(c.zones.facts.Zones[ZonePods])); !outside.IsEmpty() {
+		machines = outside
+	}
+	var ranges, subnets []string
+	for prefix := range addrset.PrivateRanges.Prefixes() {
+		within := addrset.Of(prefix)
+		if !within.Intersect(private).IsEmpty() {
+			ranges = append(ranges, prefix.String())
+		}
+		for subnet := range subnetsAround(machines.Intersect(within)).Prefixes() {
+			subnets = append(subnets, strconv.Quote(subnet.String()))
+		}
+	}
+	c.ruleset.Hints = append(c.ruleset.Hints, fmt.Sprintf(
+		"so that machines can join, all of %s passes %s; to narrow this to the machines' subnet, add `nodes: [%s]` under `zones`",
+		wording.Enumerate(ranges, "and"), wording.Enumerate(rules, "and"), strings.Join(subnets, ", ")))
+}
+
+// subnetsAround returns the /24s and /64s of the members, widened until they are few enough for one line.
+func subnetsAround(members addrset.Set) addrset.Set {
+	const few = 4
+	prefixes := slices.Collect(members.Prefixes())
+	for widening := 0; ; widening++ {
+		for i, prefix := range prefixes {
+			bits := 64
+			if prefix.Addr().Is4() {
+				bits = 24
+			}
+			prefixes[i] = netip.PrefixFrom(prefix.Addr(), min(prefix.Bits(), bits-widening))
+		}
+		subnets := addrset.Of(prefixes...)
+		if prefixes = slices.Collect(subnets.Prefixes()); len(prefixes) <= few {
+			return subnets
+		}
+	}
+}
