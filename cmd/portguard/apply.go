@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/advise"
 	"portguard/internal/change"
 	"portguard/internal/host"
-	"portguard/internal/scan"
 )
 
 func (a *app) applyCommand() *cobra.Command {
@@ -85,7 +85,7 @@ func (a *app) printUnnamedListeners(outcome change.Outcome) {
 	if err != nil || outcome.Loaded.Disabled() {
 		return
 	}
-	if line, err := scan.Unnamed(outcome.Loaded.Ruleset, snapshot); err == nil && line != "" {
+	if line, err := advise.Unnamed(outcome.Loaded.Ruleset, snapshot); err == nil && line != "" {
 		a.stdout.linef("%s", line)
 	}
 }

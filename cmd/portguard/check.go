@@ -1,17 +1,15 @@
 package main
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
-	"portguard/internal/plan"
 	"portguard/internal/policy"
+	"portguard/internal/wording"
 )
 
 // membersShown bounds a zone's members in the table and in JSON; a zone can have a million.
@@ -82,7 +80,7 @@ func hostWarnings(ruleset *policy.Ruleset) []policy.Problem {
 }
 
 func interfaceWarnings(ruleset *policy.Ruleset, snapshot *host.Snapshot) []policy.Problem {
-	warnings := plan.ViaWarnings(ruleset, snapshot)
+	warnings := advise.ViaWarnings(ruleset, snapshot)
 	for _, message := range snapshot.UnmatchedVia(ruleset) {
 		warnings = append(warnings, policy.Problem{Message: message})
 	}
@@ -110,11 +108,7 @@ func newCheckResult(loaded *agent.Loaded) checkResult {
 func ruleResults(rules []policy.Rule) []ruleResult {
 	results := []ruleResult{}
 	for _, rule := range rules {
-		ports := []string{}
-		for _, portRange := range rule.Ports {
-			ports = append(ports, portRange.String())
-		}
-		results = append(results, ruleResult{rule.Name, rule.Mode, ports, orEmpty(rule.Allow), rule.Profile, rule.AuditReason})
+		results = append(results, ruleResult{rule.Name, rule.Mode, wording.Strings(rule.Ports), orEmpty(rule.Allow), rule.Profile, rule.AuditReason})
 	}
 	return results
 }
@@ -128,7 +122,7 @@ func (a *app) printCheck(loaded *agent.Loaded, result checkResult) {
 	if len(result.Zones) > 0 {
 		zones := newTable("ZONE", "MEMBERS")
 		for _, zone := range result.Zones {
-			zones.add(zone.Name, abridge(zone.Members, zone.Prefixes, membersShownInTable, "none"))
+			zones.add(zone.Name, wording.Abridge(zone.Members, zone.Prefixes, membersShownInTable, "none"))
 		}
 		a.stdout.linef("")
 		a.stdout.table(zones)
@@ -140,16 +134,8 @@ func (a *app) printRules(rules []ruleResult) {
 	const longestList = 8
 	t := newTable("RULE", "MODE", "PORTS", "ALLOW")
 	for _, rule := range rules {
-		t.add(rule.Name, modeCell(rule.Mode), abridge(rule.Ports, len(rule.Ports), longestList, "none left by earlier rules"),
-			abridge(rule.Allow, len(rule.Allow), longestList, "only localhost"))
+		t.add(rule.Name, modeCell(rule.Mode), wording.Abridge(rule.Ports, len(rule.Ports), longestList, "none left by earlier rules"),
+			wording.Abridge(rule.Allow, len(rule.Allow), longestList, "only localhost"))
 	}
 	a.stdout.table(t)
-}
-
-// abridge lists the first few of total items.
-func abridge(items []string, total, most int, none string) string {
-	if total > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(items[:most], ", "), total-most)
-	}
-	return cmp.Or(strings.Join(items, ", "), none)
 }

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/advise"
 	"portguard/internal/agent"
-	"portguard/internal/explain"
 	"portguard/internal/host"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
@@ -46,7 +46,7 @@ file, and needs no privileges. The exit status is 1 if the packet is dropped.`,
 			if packet.Interface != "" && snapshot.Named(packet.Interface) == nil && !ofFile {
 				a.warnf("this host has no interface %q", packet.Interface)
 			}
-			answer := explain.Packet(ruleset, snapshot, packet)
+			answer := advise.Explain(ruleset, snapshot, packet)
 			if err := a.show(answer, func() { a.printAnswer(answer) }); err != nil || answer.Verdict != policy.Drop {
 				return err
 			}
@@ -95,7 +95,7 @@ func (a *app) policyToExplain(ctx context.Context, ofFile bool) (*policy.Ruleset
 	return loaded.Ruleset, nil
 }
 
-func (a *app) printAnswer(answer explain.Answer) {
+func (a *app) printAnswer(answer advise.Answer) {
 	colours := map[policy.Action]colour{policy.Pass: green, policy.Audited: yellow, policy.Drop: red}
 	a.stdout.linef("%s: %s.", a.stdout.paint(colours[answer.Verdict], string(answer.Verdict)), answer.Reason)
 	for _, note := range answer.Notes {

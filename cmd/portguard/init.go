@@ -7,15 +7,15 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/advise"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
-	"portguard/internal/starter"
 )
 
 type initResult struct {
 	// File is empty if none was written.
 	File string `json:"file"`
-	*starter.Draft
+	*advise.Draft
 	Text  string   `json:"text"`
 	Notes []string `json:"notes"`
 }
@@ -64,12 +64,12 @@ func draftPolicy() (*initResult, error) {
 	if err != nil {
 		return nil, err
 	}
-	draft := starter.Propose(snapshot, routes, listeners)
+	draft := advise.NewDraft(snapshot, routes, listeners)
 	return &initResult{Draft: draft, Text: string(draft.Text()), Notes: orEmpty(notes)}, nil
 }
 
 func writePolicy(path, text string, overwrite bool) error {
-	err := starter.Write(path, []byte(text), overwrite)
+	err := advise.WriteDraft(path, []byte(text), overwrite)
 	switch {
 	case errors.Is(err, fs.ErrExist):
 		return fmt.Errorf("%s exists and was left alone; see the proposal with --stdout, name another file with --config, or use --overwrite", printable(path))
@@ -84,7 +84,7 @@ func writePolicy(path, text string, overwrite bool) error {
 func (a *app) printInit(result *initResult) {
 	a.stdout.linef("Wrote %s, in audit mode.\n", printable(result.File))
 	t := newTable("KIND", "PROPOSED", "WHY")
-	add := func(kind string, items []starter.Item) {
+	add := func(kind string, items []advise.Item) {
 		for _, item := range items {
 			t.add(kind, item.Value, item.Reason)
 		}

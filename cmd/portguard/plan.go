@@ -10,12 +10,13 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/members/kube"
-	"portguard/internal/plan"
 	"portguard/internal/policy"
+	"portguard/internal/wording"
 )
 
 type planResult struct {
@@ -92,11 +93,11 @@ func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, erro
 		return nil, err
 	}
 	result := &planResult{
-		Changes: policy.Compare(before, after.Ruleset), Settings: plan.Settings(before, after.Ruleset),
+		Changes: policy.Compare(before, after.Ruleset), Settings: advise.SettingChanges(before, after.Ruleset),
 		Cuts: cuts, Notes: orEmpty(append(notes, unseen...)),
 		Warnings: orEmpty(slices.Concat(after.Ruleset.Warnings, interfaceWarnings(after.Ruleset, snapshot))),
 	}
-	a.warnEach(slices.Concat(textsOf(result.Warnings), result.Notes))
+	a.warnEach(slices.Concat(wording.Strings(result.Warnings), result.Notes))
 	return result, nil
 }
 
@@ -106,7 +107,7 @@ func (a *app) printPlan(result *planResult) {
 	} else {
 		t := newTable("PORTS", "RULE", "CHANGE")
 		for _, change := range result.Changes {
-			ports, rule := abridge(change.Ports, len(change.Ports), 4, "-"), cmp.Or(change.After.Rule, change.Before.Rule)
+			ports, rule := wording.Abridge(change.Ports, len(change.Ports), 4, "-"), cmp.Or(change.After.Rule, change.Before.Rule)
 			for _, effect := range effectsOf(change) {
 				t.add(ports, rule, effect)
 				ports, rule = "", ""
@@ -123,7 +124,7 @@ func (a *app) printPlan(result *planResult) {
 
 func effectsOf(change policy.Change) []cell {
 	var effects []cell
-	allowed := abridge(change.After.Allow, len(change.After.Allow), 4, "localhost")
+	allowed := wording.Abridge(change.After.Allow, len(change.After.Allow), 4, "localhost")
 	switch before, after := change.Before.State, change.After.State; {
 	case before == after:
 	case after == policy.PortEnforced:
@@ -148,7 +149,7 @@ func effectsOf(change policy.Change) []cell {
 
 func sourcesText(sources policy.Sources) string {
 	const shown = 3
-	text := abridge(textsOf(sources.Prefixes[:min(shown, len(sources.Prefixes))]), len(sources.Prefixes), shown, "")
+	text := wording.Abridge(wording.Strings(sources.Prefixes[:min(shown, len(sources.Prefixes))]), len(sources.Prefixes), shown, "")
 	if len(sources.Via) > 0 {
 		return text + " via " + strings.Join(sources.Via, ", ")
 	}

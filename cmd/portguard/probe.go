@@ -16,6 +16,7 @@ import (
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/probe"
+	"portguard/internal/wording"
 )
 
 // controlRule stands in the place of a rule's name for the port of --control.
@@ -200,7 +201,7 @@ func (a *app) printProbe(result probeResult, reached bool) {
 			if !group.OK {
 				found = cell{string(group.State) + "  FAIL", red}
 			}
-			t.add(name, abridge(group.Ports, len(group.Ports), 4, ""), cmp.Or(group.Rule, "-"), group.Want, found)
+			t.add(name, wording.Abridge(group.Ports, len(group.Ports), 4, ""), cmp.Or(group.Rule, "-"), group.Want, found)
 		}
 	}
 	a.stdout.table(t)

@@ -11,20 +11,21 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
-	"portguard/internal/scan"
+	"portguard/internal/wording"
 )
 
 type scanResult struct {
 	// Policy is "kernel", "file", "none" or "unknown".
-	Policy  string      `json:"policy"`
-	Exposed int         `json:"exposed"`
-	Ports   []scan.Port `json:"ports"`
-	Notes   []string    `json:"notes"`
+	Policy  string        `json:"policy"`
+	Exposed int           `json:"exposed"`
+	Ports   []advise.Port `json:"ports"`
+	Notes   []string      `json:"notes"`
 }
 
 func (a *app) scanCommand() *cobra.Command {
@@ -56,8 +57,8 @@ func (a *app) scan(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	result := scanResult{Policy: judge.kind, Ports: scan.Judge(listeners, judge.ruleset), Notes: orEmpty(append(notes, judge.notes...))}
-	result.Exposed = scan.CountExposed(result.Ports)
+	result := scanResult{Policy: judge.kind, Ports: advise.Scan(listeners, judge.ruleset), Notes: orEmpty(append(notes, judge.notes...))}
+	result.Exposed = advise.CountExposed(result.Ports)
 	a.warnEach(result.Notes)
 	if err := a.show(result, func() { a.printScan(result, judge.heading) }); err != nil {
 		return err
@@ -146,15 +147,15 @@ func addressesText(addresses []netip.Addr) string {
 	if slices.Contains(addresses, netip.IPv4Unspecified()) && slices.Contains(addresses, netip.IPv6Unspecified()) {
 		return "*"
 	}
-	return abridge(textsOf(addresses), len(addresses), 2, "-")
+	return wording.Abridge(wording.Strings(addresses), len(addresses), 2, "-")
 }
 
-func reachCell(port scan.Port) cell {
+func reachCell(port advise.Port) cell {
 	c := cell{string(port.Reach), green}
 	switch port.Reach {
-	case scan.Zones:
-		c.text = abridge(port.Allow, len(port.Allow), 4, "-")
-	case scan.Anyone, scan.Unknown:
+	case advise.ByZones:
+		c.text = wording.Abridge(port.Allow, len(port.Allow), 4, "-")
+	case advise.ByAnyone, advise.ByUnknown:
 		c.colour = plain
 	}
 	if port.AuditOnly {
@@ -173,7 +174,7 @@ func scanAdvice(result scanResult) string {
 		return "No well-known private port is open to anyone."
 	case result.Policy == "none":
 		return found + "Write a policy with `portguard init`, or load yours with `portguard apply`."
-	case slices.ContainsFunc(result.Ports, func(p scan.Port) bool { return p.Exposed && !p.AuditOnly }):
+	case slices.ContainsFunc(result.Ports, func(p advise.Port) bool { return p.Exposed && !p.AuditOnly }):
 		return found + "Add a rule or a profile that keeps outsiders away."
 	}
 	return found + "See who would be dropped with `portguard suggest`, then enforce."

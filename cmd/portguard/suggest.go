@@ -12,21 +12,22 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
 	"portguard/internal/loader"
-	"portguard/internal/suggest"
+	"portguard/internal/policy"
 )
 
 type suggestResult struct {
 	// Auditing is set if a rule in the kernel audits.
-	Auditing bool           `json:"auditing"`
-	Rules    []suggest.Rule `json:"rules"`
-	YAML     string         `json:"yaml"`
+	Auditing bool                `json:"auditing"`
+	Rules    []advise.Suggestion `json:"rules"`
+	YAML     string              `json:"yaml"`
 }
 
 func (a *app) suggestCommand() *cobra.Command {
-	var options suggest.Options
+	var options advise.SuggestOptions
 	cmd := &cobra.Command{
 		Use:   "suggest",
 		Short: "Show who audit mode would have dropped, and the entries that would admit them",
@@ -56,10 +57,10 @@ The exit status is 1 if someone would still be dropped.`,
 }
 
 func (r *suggestResult) namesSomeone() bool {
-	return slices.ContainsFunc(r.Rules, func(rule suggest.Rule) bool { return len(rule.Sources) > 0 })
+	return slices.ContainsFunc(r.Rules, func(rule advise.Suggestion) bool { return len(rule.Sources) > 0 })
 }
 
-func (a *app) suggest(ctx context.Context, options suggest.Options) (*suggestResult, error) {
+func (a *app) suggest(ctx context.Context, options advise.SuggestOptions) (*suggestResult, error) {
 	present, err := a.kernelPolicy(ctx)
 	if errors.Is(err, agent.ErrNothingEnforced) {
 		return nil, errors.New("no policy is in the kernel, so nothing has been audited; start with `portguard apply --mode audit`")
@@ -72,21 +73,21 @@ func (a *app) suggest(ctx context.Context, options suggest.Options) (*suggestRes
 			return nil, err
 		}
 	}
-	seen, err := a.readSeen()
+	seen, err := a.readAuditRecord()
 	if err != nil {
 		return nil, err
 	}
-	rules := suggest.For(present.Ruleset, seen, options)
-	return &suggestResult{Auditing: auditing, Rules: rules, YAML: suggest.YAML(rules)}, nil
+	rules := advise.Suggest(present.Ruleset, seen, options)
+	return &suggestResult{Auditing: auditing, Rules: rules, YAML: advise.SuggestionsYAML(rules)}, nil
 }
 
-func (a *app) readSeen() (seen suggest.Seen, err error) {
+func (a *app) readAuditRecord() (seen advise.AuditRecord, err error) {
 	snapshot, err := host.Read()
 	if err != nil {
 		return seen, err
 	}
-	seen.InterfaceOf = func(source netip.Addr) string {
-		return cmp.Or(snapshot.Towards(source, netip.Addr{}), &host.Interface{}).Name
+	seen.Arrival = func(source netip.Addr) policy.Packet {
+		return snapshot.Packet(source, 0, 0, cmp.Or(snapshot.Towards(source, netip.Addr{}), &host.Interface{}).Name)
 	}
 	guard, err := loader.New(a.bpffs)
 	if err != nil {
@@ -96,7 +97,7 @@ func (a *app) readSeen() (seen suggest.Seen, err error) {
 	if seen.Counts, err = guard.Counts(); err != nil {
 		return seen, err
 	}
-	seen.Sightings, err = guard.AuditedSources()
+	seen.Sources, err = guard.AuditedSources()
 	return seen, err
 }
 

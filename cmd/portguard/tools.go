@@ -11,6 +11,7 @@ import (
 
 	"portguard/internal/host"
 	"portguard/internal/policy"
+	"portguard/internal/wording"
 )
 
 // noPolicy stands for a kernel that holds nothing.
@@ -52,18 +53,10 @@ func ownerText(process host.Process, forwardsTo []string) string {
 		words = append(words, fmt.Sprintf("%s[%d]", printable(process.Name), process.PID))
 	}
 	if len(forwardsTo) > 0 {
-		words = append(words, "to "+abridge(forwardsTo, len(forwardsTo), 1, ""))
+		words = append(words, "to "+wording.Abridge(forwardsTo, len(forwardsTo), 1, ""))
 	}
 	if len(words) == 0 {
 		return "-"
 	}
 	return strings.Join(words, " ")
-}
-
-func textsOf[T fmt.Stringer](values []T) []string {
-	texts := make([]string, len(values))
-	for i, value := range values {
-		texts[i] = value.String()
-	}
-	return texts
 }

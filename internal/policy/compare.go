@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"portguard/internal/addrset"
+	"portguard/internal/wording"
 )
 
 // PortState is how a policy treats a port.
@@ -56,9 +57,7 @@ func Compare(before, after *Ruleset) []Change {
 		if change.Before.State == change.After.State && len(change.Gained)+len(change.Lost) == 0 {
 			continue
 		}
-		for _, ports := range o.Ports {
-			change.Ports = append(change.Ports, ports.String())
-		}
+		change.Ports = wording.Strings(o.Ports)
 		changes = append(changes, change)
 	}
 	return changes

@@ -107,9 +107,5 @@ nextRange:
 func (s PortSet) Intersect(other PortSet) PortSet { return s.Without(s.Without(other)) }
 
 func (s PortSet) String() string {
-	texts := make([]string, len(s))
-	for i, r := range s {
-		texts[i] = r.String()
-	}
-	return wording.Enumerate(texts, "and")
+	return wording.Enumerate(wording.Strings(s), "and")
 }

@@ -3,6 +3,8 @@ package policy
 import (
 	"fmt"
 	"strings"
+
+	"portguard/internal/wording"
 )
 
 // Position is a place in a file. Line and Column count from 1; zero means unknown.
@@ -31,10 +33,4 @@ func (p Problem) String() string {
 // Problems is the error for a policy that cannot be used. It holds every mistake found.
 type Problems []Problem
 
-func (ps Problems) Error() string {
-	lines := make([]string, len(ps))
-	for i, p := range ps {
-		lines[i] = p.String()
-	}
-	return strings.Join(lines, "\n")
-}
+func (ps Problems) Error() string { return strings.Join(wording.Strings(ps), "\n") }

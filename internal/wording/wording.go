@@ -2,9 +2,11 @@
 package wording
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/agnivade/levenshtein"
 )
@@ -58,4 +60,36 @@ func Enumerate(items []string, conjunction string) string {
 	default:
 		return strings.Join(items[:last], ", ") + " " + conjunction + " " + items[last]
 	}
+}
+
+// Abridge lists the first few of total items, or returns none if there are none.
+func Abridge(items []string, total, most int, none string) string {
+	if total > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(items[:most], ", "), total-most)
+	}
+	return cmp.Or(strings.Join(items, ", "), none)
+}
+
+// Strings spells each value. The list is never nil.
+func Strings[T fmt.Stringer](values []T) []string {
+	texts := make([]string, len(values))
+	for i, value := range values {
+		texts[i] = value.String()
+	}
+	return texts
+}
+
+// Escape spells as Go does each character that could break a line or steer a terminal.
+func Escape(text string) string {
+	var escaped strings.Builder
+	for len(text) > 0 {
+		r, size := utf8.DecodeRuneInString(text)
+		if character := text[:size]; strconv.IsPrint(r) && utf8.ValidString(character) {
+			escaped.WriteString(character)
+		} else {
+			escaped.WriteString(strings.Trim(strconv.Quote(character), `"`))
+		}
+		text = text[size:]
+	}
+	return escaped.String()
 }

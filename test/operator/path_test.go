@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"portguard/internal/advise"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
-	"portguard/internal/suggest"
 )
 
 // patient is for probes whose ports should answer, and brief for those whose ports should not.
@@ -85,7 +85,7 @@ func TestSuggestSaysWhenAFloodLeavesOnlyASample(t *testing.T) {
 			_, _, err := sender.WriteMsgUDPAddrPort([]byte("x"), from, netip.AddrPortFrom(s.Node.V4, 4789))
 			labtest.Check(t, err)
 		}
-		var result struct{ Rules []suggest.Rule }
+		var result struct{ Rules []advise.Suggestion }
 		s.run(1, "suggest --top 5 -o json").decode(&result)
 		if r := result.Rules[0]; !r.Sample || len(r.Sources) != 5 || r.Omitted < 1000 || uint64(5+r.Omitted)+r.Unattributed != r.Audited {
 			t.Errorf("%s: got %+v", layer, r)

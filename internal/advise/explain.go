@@ -1,5 +1,4 @@
-// Package explain puts the reference verdict on a packet into words.
-package explain
+package advise
 
 import (
 	"fmt"
@@ -26,8 +25,8 @@ type Answer struct {
 	Notes     []string `json:"notes"`
 }
 
-// Packet judges a packet that is addressed to this node and is not a reply. The host adds what it knows of the interface.
-func Packet(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet) Answer {
+// Explain judges a packet that is addressed to this node and is not a reply. The host adds what it knows of the interface.
+func Explain(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet) Answer {
 	p = h.Packet(p.Source, p.Protocol, p.Port, p.Interface)
 	verdict := rs.Judge(p)
 	a := Answer{
@@ -48,6 +47,10 @@ func Packet(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet) Answer {
 		a.Reason = fmt.Sprintf("rule %q opens %s to anyone", a.Rule, a.Port)
 	case verdict.IPSet != nil && verdict.IPSet.Zone == "":
 		a.Reason = fmt.Sprintf("rule %q guards %s, and lists %s", a.Rule, a.Port, a.From)
+	case verdict.IPSet != nil && verdict.IPSet.Name == policy.PrivateRangesSet:
+		a.Zone = verdict.IPSet.Zone
+		a.Reason = fmt.Sprintf("rule %q guards %s, and %s is in the same private range as a machine", a.Rule, a.Port, a.From)
+		a.notef("That lets a machine join. To narrow it, list the machines' subnet under `zones.nodes`")
 	case verdict.IPSet != nil:
 		a.Zone = verdict.IPSet.Zone
 		a.Reason = fmt.Sprintf("rule %q guards %s, and %s is in its zone %q", a.Rule, a.Port, a.From, a.Zone)

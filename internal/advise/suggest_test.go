@@ -1,4 +1,4 @@
-package suggest
+package advise
 
 import (
 	"fmt"
@@ -16,34 +16,29 @@ import (
 	"portguard/internal/policy/policytest"
 )
 
-// seenBy has the first source send one packet, the second two, and so on.
-func seenBy(rule string, sources ...string) Seen {
-	seen := Seen{InterfaceOf: func(netip.Addr) string { return "eth0" }}
+// auditedBy has the first source send one packet, the second two, and so on.
+func auditedBy(rule string, sources ...string) AuditRecord {
+	seen := AuditRecord{Arrival: func(source netip.Addr) policy.Packet { return policy.Packet{Source: source, Interface: "eth0"} }}
 	var count layer.Count
 	for i, source := range sources {
 		packets := uint64(i + 1)
-		seen.Sightings = append(seen.Sightings, layer.AuditedSource{Rule: policy.IDOf(rule), Source: netip.MustParseAddr(source), Packets: packets})
+		seen.Sources = append(seen.Sources, layer.AuditedSource{Rule: policy.IDOf(rule), Source: netip.MustParseAddr(source), Packets: packets})
 		count.Audited += packets
 	}
 	seen.Counts = map[policy.RuleID]layer.Count{policy.IDOf(rule): count}
 	return seen
 }
 
-func compile(t *testing.T, keys string) *policy.Ruleset {
-	t.Helper()
-	return policytest.Compile(t, "{version: 1, mode: audit, "+keys+"}")
-}
-
-const ownRule = "rules: [{name: r, ports: [80], allow: [10.0.0.0/24]}]"
+const ownRule = "mode: audit, rules: [{name: r, ports: [80], allow: [10.0.0.0/24]}]"
 
 func TestEntries(t *testing.T) {
-	seen := seenBy("r", "10.1.0.1", "10.1.0.2", "10.2.0.0", "10.2.0.1", "10.0.0.9", "::ffff:10.3.0.1", "2001:db8::1")
-	for options, want := range map[Options][]string{
+	seen := auditedBy("r", "10.1.0.1", "10.1.0.2", "10.2.0.0", "10.2.0.1", "10.0.0.9", "::ffff:10.3.0.1", "2001:db8::1")
+	for options, want := range map[SuggestOptions][]string{
 		{}:              {"10.1.0.1-10.1.0.2 false", "10.2.0.0/31 false", "2001:db8::1 false"},
 		{Top: 3}:        {"10.2.0.1 false", "2001:db8::1 false"},
 		{Subnets: true}: {"10.1.0.0/24 true", "10.2.0.0/24 true", "2001:db8::/64 true"},
 	} {
-		rule := For(compile(t, ownRule), seen, options)[0]
+		rule := Suggest(compile(t, ownRule), seen, options)[0]
 		var got []string
 		for _, entry := range rule.Entries {
 			got = append(got, fmt.Sprint(entry.Text, " ", entry.Wider))
@@ -66,7 +61,7 @@ func TestEntriesAdmitExactlyWhoWasSeen(t *testing.T) {
 			sources = append(sources, fmt.Sprintf("192.0.2.%d", n))
 			want.AddAddr(netip.MustParseAddr(sources[len(sources)-1]))
 		}
-		for _, entry := range For(compile(t, ownRule), seenBy("r", sources...), Options{})[0].Entries {
+		for _, entry := range Suggest(compile(t, ownRule), auditedBy("r", sources...), SuggestOptions{})[0].Entries {
 			entries = append(entries, entry.Text)
 		}
 		if got, err := config.ParseAddresses(strings.Join(entries, ",")); err != nil || !got.Equal(want.Set()) || len(entries) != got.Len() {
@@ -76,12 +71,12 @@ func TestEntriesAdmitExactlyWhoWasSeen(t *testing.T) {
 }
 
 func TestASampleIsReportedEvenWithNobodyToName(t *testing.T) {
-	seen := seenBy("r", "10.0.0.9")
-	if rules := For(compile(t, ownRule), seen, Options{}); len(rules) > 0 {
+	seen := auditedBy("r", "10.0.0.9")
+	if rules := Suggest(compile(t, ownRule), seen, SuggestOptions{}); len(rules) > 0 {
 		t.Errorf("a member is named: %+v", rules)
 	}
 	seen.Counts[policy.IDOf("r")] = layer.Count{Audited: 10}
-	if rules := For(compile(t, ownRule), seen, Options{}); len(rules) != 1 || !rules[0].Sample || rules[0].Unattributed != 9 || YAML(rules) != "" {
+	if rules := Suggest(compile(t, ownRule), seen, SuggestOptions{}); len(rules) != 1 || !rules[0].Sample || rules[0].Unattributed != 9 || SuggestionsYAML(rules) != "" {
 		t.Errorf("got %+v", rules)
 	}
 }
@@ -96,8 +91,8 @@ func TestWhereAProfilesEntriesGo(t *testing.T) {
 		{"cluster: {cidrs: [10.0.0.0/8], via: eth1}", "kubernetes/kubelet", `10.9.0.1  # also needs "eth0" in the zone's via`},
 		{"cluster: [10.0.0.0/24]", "docker/plain-api", "  - name: docker-plain-api\n    ports: [2375/tcp]\n    allow:\n      - 10.9.0.1\n"},
 	} {
-		rs := compile(t, "profiles: [kubernetes, docker], zones: {"+c.zones+"}")
-		if got := YAML(For(rs, seenBy(c.rule, "10.9.0.1"), Options{})); !strings.Contains(got, c.want) {
+		rs := compile(t, "mode: audit, profiles: [kubernetes, docker], zones: {"+c.zones+"}")
+		if got := SuggestionsYAML(Suggest(rs, auditedBy(c.rule, "10.9.0.1"), SuggestOptions{})); !strings.Contains(got, c.want) {
 			t.Errorf("%s with %s: want %q in:\n%s", c.rule, c.zones, c.want, got)
 		}
 	}
@@ -105,8 +100,8 @@ func TestWhereAProfilesEntriesGo(t *testing.T) {
 
 func TestYAMLKeepsARulesName(t *testing.T) {
 	for _, name := range []string{"a: b # c", "null", `é "x" \`, "007"} {
-		rs := compile(t, fmt.Sprintf("rules: [{name: %q, ports: [80], allow: ['fd00::/64']}]", name))
-		merged := policytest.Compile(t, "version: 1\n"+YAML(For(rs, seenBy(name, "fd01::"), Options{}))+"    ports: [80]\n")
+		rs := compile(t, fmt.Sprintf("mode: audit, rules: [{name: %q, ports: [80], allow: ['fd00::/64']}]", name))
+		merged := policytest.Compile(t, "version: 1\n"+SuggestionsYAML(Suggest(rs, auditedBy(name, "fd01::"), SuggestOptions{}))+"    ports: [80]\n")
 		for _, source := range []string{"fd00::1", "fd01::"} {
 			verdict := merged.Judge(policy.Packet{Source: netip.MustParseAddr(source), Protocol: policy.TCP, Port: 80})
 			if verdict.Action != policy.Pass || verdict.Rule.Name != name {

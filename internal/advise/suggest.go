@@ -1,5 +1,4 @@
-// Package suggest turns what audit mode has seen into the entries that would admit it.
-package suggest
+package advise
 
 import (
 	"cmp"
@@ -12,28 +11,28 @@ import (
 	"portguard/internal/policy"
 )
 
-// Seen is what the kernel has recorded. Read Counts first, so that packets in between do not look lost.
-type Seen struct {
-	Counts    map[policy.RuleID]layer.Count
-	Sightings []layer.AuditedSource
-	// InterfaceOf names the interface on which a source's packets arrive.
-	InterfaceOf func(netip.Addr) string
+// AuditRecord is what the kernel has recorded. Read Counts first, so that packets in between do not look lost.
+type AuditRecord struct {
+	Counts  map[policy.RuleID]layer.Count
+	Sources []layer.AuditedSource
+	// Arrival describes how a source's packets arrive, without their port.
+	Arrival func(netip.Addr) policy.Packet
 }
 
-// Options shapes the suggestions.
-type Options struct {
+// SuggestOptions shapes the suggestions.
+type SuggestOptions struct {
 	// Top keeps only each rule's busiest sources; zero keeps all.
 	Top int
 	// Subnets proposes each source's /24 or /64 in place of its address.
 	Subnets bool
 }
 
-// Rule is who a rule would have dropped.
-type Rule struct {
+// Suggestion is who a rule would have dropped.
+type Suggestion struct {
 	Name string `json:"name"`
 	// Sources holds those that the policy still does not admit, busiest first.
 	Sources []Source `json:"sources"`
-	// Omitted counts the sources beyond Options.Top. No entry is proposed for them.
+	// Omitted counts the sources beyond SuggestOptions.Top. No entry is proposed for them.
 	Omitted int `json:"omitted"`
 	// Audited counts all the packets that the rule has audited, and Unattributed those whose source
 	// the kernel no longer has, or had no room for. If there are any, Sample is set.
@@ -60,26 +59,26 @@ type Source struct {
 	LastSeen  time.Time  `json:"lastSeen"`
 }
 
-// For returns, in the policy's order, the rules of rs that would have dropped someone or that saw only a sample.
-func For(rs *policy.Ruleset, seen Seen, options Options) []Rule {
+// Suggest returns, in the policy's order, the rules of rs that would have dropped someone or that saw only a sample.
+func Suggest(rs *policy.Ruleset, seen AuditRecord, options SuggestOptions) []Suggestion {
 	byRule := map[policy.RuleID][]layer.AuditedSource{}
-	for _, s := range seen.Sightings {
+	for _, s := range seen.Sources {
 		byRule[s.Rule] = append(byRule[s.Rule], s)
 	}
-	rules := []Rule{}
+	rules := []Suggestion{}
 	for i := range rs.Rules {
 		rule := &rs.Rules[i]
 		if !rule.Guards() {
 			continue
 		}
-		r := Rule{Name: rule.Name, Sources: []Source{}, Audited: seen.Counts[rule.ID()].Audited, rule: rule}
+		r := Suggestion{Name: rule.Name, Sources: []Source{}, Audited: seen.Counts[rule.ID()].Audited, rule: rule}
 		r.Unattributed = r.Audited
 		for _, source := range sourcesOf(byRule[rule.ID()]) {
 			r.Unattributed -= min(r.Unattributed, source.Packets)
-			source.Interface = seen.InterfaceOf(source.Address)
-			packet := policy.Packet{Source: source.Address, Protocol: rule.Ports[0].Protocol, Port: rule.Ports[0].First}
-			if source.Interface != policy.Loopback { // It was audited, so it only claimed to be one of ours.
-				packet.Interface = source.Interface
+			packet := seen.Arrival(source.Address)
+			packet.Protocol, packet.Port = rule.Ports[0].Protocol, rule.Ports[0].First
+			if source.Interface = packet.Interface; packet.Interface == policy.Loopback {
+				packet.Interface = "" // It was audited, so it only claimed to be one of ours.
 			}
 			if rs.Judge(packet).Action != policy.Pass {
 				r.Sources = append(r.Sources, source)
@@ -97,9 +96,9 @@ func For(rs *policy.Ruleset, seen Seen, options Options) []Rule {
 	return rules
 }
 
-func sourcesOf(sightings []layer.AuditedSource) []Source {
-	sources := make([]Source, len(sightings))
-	for i, s := range sightings {
+func sourcesOf(audited []layer.AuditedSource) []Source {
+	sources := make([]Source, len(audited))
+	for i, s := range audited {
 		sources[i] = Source{Address: s.Source, Public: addrset.IsPublic(s.Source), Packets: s.Packets, FirstSeen: s.First, LastSeen: s.Last}
 	}
 	slices.SortFunc(sources, func(a, b Source) int { return cmp.Or(cmp.Compare(b.Packets, a.Packets), a.Address.Compare(b.Address)) })

@@ -1,4 +1,4 @@
-package scan
+package advise
 
 import (
 	"fmt"
@@ -25,20 +25,20 @@ func TestWhoCanReachTheKubelet(t *testing.T) {
 		want          Reach
 		auditOnly     bool
 	}{
-		{"0.0.0.0", "ports: [10250], allow: [10.0.0.0/8]", Zones, false},
-		{"0.0.0.0", "ports: [10250/udp], allow: []", Anyone, false},
-		{"0.0.0.0", "ports: [10250], allow: []", Localhost, false},
-		{"0.0.0.0", "ports: [10250], allow: [], mode: audit", Anyone, true},
-		{"0.0.0.0", "ports: [10250], allow: [any]", Anyone, false},
-		{"0.0.0.0", "ports: [10250], allow: [0.0.0.0/1, 128.0.0.0/1]", Anyone, false},
-		{"0.0.0.0", "ports: [10250], allow: [vpn]", Zones, false},
-		{"0.0.0.0", "ports: [10250], allow: ['::/0']", Localhost, false},
-		{"::", "ports: [10250], allow: ['2000::/3']", Anyone, false},
-		{"127.0.0.1", "ports: [10250], allow: [any]", Localhost, false},
+		{"0.0.0.0", "ports: [10250], allow: [10.0.0.0/8]", ByZones, false},
+		{"0.0.0.0", "ports: [10250/udp], allow: []", ByAnyone, false},
+		{"0.0.0.0", "ports: [10250], allow: []", ByLocalhost, false},
+		{"0.0.0.0", "ports: [10250], allow: [], mode: audit", ByAnyone, true},
+		{"0.0.0.0", "ports: [10250], allow: [any]", ByAnyone, false},
+		{"0.0.0.0", "ports: [10250], allow: [0.0.0.0/1, 128.0.0.0/1]", ByAnyone, false},
+		{"0.0.0.0", "ports: [10250], allow: [vpn]", ByZones, false},
+		{"0.0.0.0", "ports: [10250], allow: ['::/0']", ByLocalhost, false},
+		{"::", "ports: [10250], allow: ['2000::/3']", ByAnyone, false},
+		{"127.0.0.1", "ports: [10250], allow: [any]", ByLocalhost, false},
 	} {
 		rs := policytest.Compile(t, "{version: 1, zones: {vpn: {cidrs: [0.0.0.0/0], via: wg0}}, rules: [{name: r, "+c.rule+"}]}")
-		got := Judge([]inventory.Listener{listener(10250, 10250, c.address)}, rs)[0]
-		if got.Reach != c.want || got.AuditOnly != c.auditOnly || got.Exposed != (c.want == Anyone) {
+		got := Scan([]inventory.Listener{listener(10250, 10250, c.address)}, rs)[0]
+		if got.Reach != c.want || got.AuditOnly != c.auditOnly || got.Exposed != (c.want == ByAnyone) {
 			t.Errorf("%+v: got %+v", c, got)
 		}
 	}
@@ -50,7 +50,7 @@ func TestOrderAndRanges(t *testing.T) {
 		listener(10250, 10250, "0.0.0.0"), listener(30000, 30010, "0.0.0.0"),
 	}
 	rs := policytest.Compile(t, "{version: 1, rules: [{name: r, ports: [10250, 30005], allow: [10.0.0.0/8]}]}")
-	ports := Judge(listeners, rs)
+	ports := Scan(listeners, rs)
 	var got []string
 	for _, port := range ports {
 		got = append(got, fmt.Sprint(port.Port, " ", port.Service, " ", port.Reach))
@@ -62,7 +62,7 @@ func TestOrderAndRanges(t *testing.T) {
 	if diff := cmp.Diff(want, got); diff != "" || CountExposed(ports) != 1 {
 		t.Errorf("%d exposed (-want +got):\n%s", CountExposed(ports), diff)
 	}
-	if unknown := Judge(listeners, nil); CountExposed(unknown) > 0 || unknown[0].Reach != Unknown {
+	if unknown := Scan(listeners, nil); CountExposed(unknown) > 0 || unknown[0].Reach != ByUnknown {
 		t.Errorf("with an unknown policy: got %+v", unknown[0])
 	}
 }

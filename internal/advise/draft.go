@@ -1,5 +1,4 @@
-// Package starter writes a first policy for a host, from what listens on it and the networks that it is on.
-package starter
+package advise
 
 import (
 	"fmt"
@@ -11,7 +10,6 @@ import (
 	"portguard/internal/inventory"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
-	"portguard/internal/scan"
 )
 
 // Draft is a proposed policy. It only audits.
@@ -20,7 +18,7 @@ type Draft struct {
 	Nodes    []Item `json:"nodes"`
 	Pods     []Item `json:"pods"`
 	// Rules guard the known private ports that no profile does.
-	Rules []Rule `json:"rules"`
+	Rules []DraftRule `json:"rules"`
 	// Routed holds other private networks to which the host has a route. They are not trusted.
 	Routed []Item `json:"routed"`
 	// Open holds the ports that answer beyond localhost and stay open.
@@ -33,15 +31,15 @@ type Item struct {
 	Reason string `json:"reason"`
 }
 
-// Rule gives some ports to the cluster.
-type Rule struct {
+// DraftRule gives some ports to the cluster.
+type DraftRule struct {
 	Name  string   `json:"name"`
 	Ports []string `json:"ports"`
 }
 
-// Propose drafts a policy.
-func Propose(h *host.Snapshot, routes []host.Route, listeners []inventory.Listener) *Draft {
-	d := &Draft{Profiles: chooseProfiles(h, listeners), Rules: []Rule{}, Open: []Item{}}
+// NewDraft drafts a policy.
+func NewDraft(h *host.Snapshot, routes []host.Route, listeners []inventory.Listener) *Draft {
+	d := &Draft{Profiles: chooseProfiles(h, listeners), Rules: []DraftRule{}, Open: []Item{}}
 	d.proposeZones(h, routes)
 	d.addUnguarded(listeners)
 	if len(d.Profiles)+len(d.Rules) == 0 { // A policy must guard something.
@@ -55,13 +53,13 @@ func (d *Draft) addUnguarded(listeners []inventory.Listener) {
 	for _, profile := range d.Profiles {
 		guarded.Rules = append(guarded.Rules, rulesOf(profile.Value)...)
 	}
-	for _, port := range scan.Judge(listeners, &guarded) {
+	for _, port := range Scan(listeners, &guarded) {
 		switch {
-		case port.Rule != "" || port.Reach == scan.Localhost:
+		case port.Rule != "" || port.Reach == ByLocalhost:
 		case port.Private:
-			i := slices.IndexFunc(d.Rules, func(r Rule) bool { return r.Name == port.Service })
+			i := slices.IndexFunc(d.Rules, func(r DraftRule) bool { return r.Name == port.Service })
 			if i < 0 {
-				d.Rules = append(d.Rules, Rule{port.Service, []string{port.Port}})
+				d.Rules = append(d.Rules, DraftRule{port.Service, []string{port.Port}})
 			} else if !slices.Contains(d.Rules[i].Ports, port.Port) {
 				d.Rules[i].Ports = append(d.Rules[i].Ports, port.Port)
 			}
@@ -71,21 +69,21 @@ func (d *Draft) addUnguarded(listeners []inventory.Listener) {
 	}
 }
 
-func describe(port scan.Port) string {
+func describe(port Port) string {
 	var words []string
 	if port.Service != "" {
 		words = append(words, port.Service)
 	}
 	if port.Process.Name != "" {
-		words = append(words, "process "+quote(port.Process.Name))
+		words = append(words, "process "+asciiQuote(port.Process.Name))
 	} else if port.Origin != inventory.FromSocket {
 		words = append(words, "published by "+strings.ToUpper(string(port.Origin)))
 	}
 	return strings.Join(words, ", ")
 }
 
-// quote keeps foreign text inside its comment: YAML also ends a line at some characters beyond ASCII.
-func quote(text string) string { return strconv.QuoteToASCII(text) }
+// asciiQuote keeps foreign text inside its comment: YAML also ends a line at some characters beyond ASCII.
+func asciiQuote(text string) string { return strconv.QuoteToASCII(text) }
 
 // Text returns the policy file.
 func (d *Draft) Text() []byte {
@@ -127,7 +125,7 @@ func appendList(text []byte, indent, key string, items []Item) []byte {
 	for _, item := range items {
 		value := item.Value
 		if strings.Contains(value, ":") {
-			value = quote(value)
+			value = asciiQuote(value)
 		}
 		text = fmt.Appendf(text, "%s  - %-18s  # %s\n", indent, value, item.Reason)
 	}

@@ -1,4 +1,4 @@
-package starter
+package advise
 
 import (
 	"errors"
@@ -10,9 +10,9 @@ import (
 	"github.com/google/renameio/v2"
 )
 
-// Write makes the policy file, and its folder if need be.
+// WriteDraft makes the policy file, and its directory if need be.
 // If something is there already, the error matches fs.ErrExist unless overwrite is set.
-func Write(path string, text []byte, overwrite bool) error {
+func WriteDraft(path string, text []byte, overwrite bool) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
 	}

@@ -1,4 +1,4 @@
-package starter
+package advise
 
 import (
 	"fmt"
@@ -15,31 +15,31 @@ var podLinks = []string{
 	"weave", "kube-bridge", "ovn-k8s-mp", "antrea-gw", "docker", "podman",
 }
 
-// sighted is a network and how the host knows of it.
-type sighted struct {
+// network is a network and how the host knows of it.
+type network struct {
 	prefix netip.Prefix
 	reason string
 }
 
 func (d *Draft) proposeZones(h *host.Snapshot, routes []host.Route) {
-	var nodes, pods, routed []sighted
+	var nodes, pods, routed []network
 	for _, link := range h.Interfaces {
 		if link.Loopback || link.Name == host.ServiceLink {
 			continue
 		}
 		for _, prefix := range link.Addresses {
-			addr, name := prefix.Addr(), quote(link.Name)
+			addr, name := prefix.Addr(), asciiQuote(link.Name)
 			switch {
 			case !addr.IsGlobalUnicast():
 			case carriesPods(&link):
-				pods = append(pods, sighted{prefix.Masked(), "the subnet of " + name})
+				pods = append(pods, network{prefix.Masked(), "the subnet of " + name})
 			case addrset.IsPublic(addr): // At a hosting company, the neighbours are strangers.
-				nodes = append(nodes, sighted{netip.PrefixFrom(addr, addr.BitLen()),
+				nodes = append(nodes, network{netip.PrefixFrom(addr, addr.BitLen()),
 					"this host alone: the subnet of " + name + " is public, so add each other node"})
 			case prefix.IsSingleIP():
-				nodes = append(nodes, sighted{prefix, "this host alone: " + name + " shows no subnet, so add the other nodes"})
+				nodes = append(nodes, network{prefix, "this host alone: " + name + " shows no subnet, so add the other nodes"})
 			default:
-				nodes = append(nodes, sighted{prefix.Masked(), "the subnet of " + name})
+				nodes = append(nodes, network{prefix.Masked(), "the subnet of " + name})
 			}
 		}
 	}
@@ -48,11 +48,11 @@ func (d *Draft) proposeZones(h *host.Snapshot, routes []host.Route) {
 		switch {
 		case !addrset.Of(route.To).Without(addrset.PrivateRanges).IsEmpty():
 		case route.Blackhole:
-			routed = append(routed, sighted{route.To, "a blackhole route"})
+			routed = append(routed, network{route.To, "a blackhole route"})
 		case link != nil && carriesPods(link):
-			pods = append(pods, sighted{route.To, "routed through " + quote(link.Name)})
+			pods = append(pods, network{route.To, "routed through " + asciiQuote(link.Name)})
 		case link != nil:
-			routed = append(routed, sighted{route.To, "through " + quote(link.Name)})
+			routed = append(routed, network{route.To, "through " + asciiQuote(link.Name)})
 		}
 	}
 	var taken addrset.Set
@@ -68,8 +68,8 @@ func carriesPods(link *host.Interface) bool {
 }
 
 // itemsOf sorts the networks, and leaves out those that lie in another one or in taken.
-func itemsOf(networks []sighted, taken addrset.Set) ([]Item, addrset.Set) {
-	slices.SortStableFunc(networks, func(a, b sighted) int { return a.prefix.Compare(b.prefix) })
+func itemsOf(networks []network, taken addrset.Set) ([]Item, addrset.Set) {
+	slices.SortStableFunc(networks, func(a, b network) int { return a.prefix.Compare(b.prefix) })
 	items := []Item{}
 	var kept []netip.Prefix
 	for _, n := range networks {
@@ -83,10 +83,10 @@ func itemsOf(networks []sighted, taken addrset.Set) ([]Item, addrset.Set) {
 }
 
 // summarize replaces the many networks of one private range, such as a route to each node's pods, with one.
-func summarize(networks []sighted) []sighted {
+func summarize(networks []network) []network {
 	const many = 8
 	for private := range addrset.PrivateRanges.Prefixes() {
-		inRange := func(n sighted) bool { return private.Contains(n.prefix.Addr()) }
+		inRange := func(n network) bool { return private.Contains(n.prefix.Addr()) }
 		var cover netip.Prefix
 		count := 0
 		for _, n := range networks {
@@ -97,7 +97,7 @@ func summarize(networks []sighted) []sighted {
 		}
 		if count > many {
 			reason := fmt.Sprintf("the smallest range around %d pod subnets and routes, and wider than they are", count)
-			networks = append(slices.DeleteFunc(networks, inRange), sighted{cover, reason})
+			networks = append(slices.DeleteFunc(networks, inRange), network{cover, reason})
 		}
 	}
 	return networks

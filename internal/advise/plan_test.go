@@ -1,4 +1,4 @@
-package plan
+package advise
 
 import (
 	"fmt"
@@ -20,18 +20,15 @@ func compile(t *testing.T, keys string) *policy.Ruleset {
 
 func TestSettings(t *testing.T) {
 	const rules = "rules: [{name: a, ports: [80], allow: []}]"
-	got := Settings(compile(t, rules), compile(t, rules+", fastPath: xdp, interfaces: [eth0]"))
+	got := SettingChanges(compile(t, rules), compile(t, rules+", fastPath: xdp, interfaces: [eth0]"))
 	if diff := cmp.Diff([]string{"fastPath: tc -> xdp", "interfaces: the default -> eth0"}, got); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
 	}
 }
 
 func TestViaWarnings(t *testing.T) {
-	link := func(name, address string) host.Interface {
-		return host.Interface{Name: name, Addresses: []netip.Prefix{netip.MustParsePrefix(address)}}
-	}
 	h := &host.Snapshot{Interfaces: []host.Interface{
-		link("wan", "203.0.113.5/24"), link("lan", "10.0.0.5/24"), link("cgnat", "100.64.0.5/10"), link(host.ServiceLink, "198.51.100.1/32"),
+		link(1, "wan", "203.0.113.5/24"), link(2, "lan", "10.0.0.5/24"), link(3, "cgnat", "100.64.0.5/10"), link(4, host.ServiceLink, "198.51.100.1/32"),
 	}}
 	for zone, want := range map[string]string{
 		"[10.0.0.0/24]":                    `"z" are trusted on the public interface "wan" (203.0.113.5), where they can be forged; give their zone ` + "`via: [\"lan\"]`",

@@ -1,16 +1,16 @@
-// Package scan says who can reach each port that the node answers on.
-package scan
+package advise
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 
 	"portguard/internal/addrset"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
-	"portguard/internal/plan"
 	"portguard/internal/policy"
+	"portguard/internal/wording"
 )
 
 // Reach is who can reach a port, as far as portguard decides it.
@@ -18,11 +18,11 @@ type Reach string
 
 // The reaches.
 const (
-	Anyone    Reach = "anyone"
-	Zones     Reach = "zones"
-	Localhost Reach = "localhost"
-	// Unknown is for a port beyond loopback when the policy in force cannot be read.
-	Unknown Reach = "unknown"
+	ByAnyone    Reach = "anyone"
+	ByZones     Reach = "zones"
+	ByLocalhost Reach = "localhost"
+	// ByUnknown is for a port beyond loopback when the policy in force cannot be read.
+	ByUnknown Reach = "unknown"
 )
 
 // Port is a listener and who can reach it.
@@ -47,24 +47,39 @@ type Port struct {
 	Exposed bool `json:"exposed"`
 }
 
-// Judge says who can reach each listener under rs; a Ruleset without rules guards nothing, and nil means unknown.
+// Scan says who can reach each listener under rs; a Ruleset without rules guards nothing, and nil means unknown.
 // Exposed ports come first, then those that anyone can reach, then guarded ones, then local ones.
-func Judge(listeners []inventory.Listener, rs *policy.Ruleset) []Port {
+func Scan(listeners []inventory.Listener, rs *policy.Ruleset) []Port {
 	ports := []Port{}
 	for _, l := range listeners {
-		for _, part := range plan.SplitByRule(l.Ports, rs) {
+		for _, part := range splitByRule(l.Ports, rs) {
 			service := ServiceOn(part)
 			port := Port{
 				Port: part.String(), Origin: l.Origin, Addresses: l.Addresses, Process: l.Process,
 				ForwardsTo: append([]string{}, l.ForwardsTo...), Service: service.Name, Private: service.Private, Allow: []string{},
 			}
 			port.judge(l, part, rs)
-			port.Exposed = port.Private && port.Reach == Anyone
+			port.Exposed = port.Private && port.Reach == ByAnyone
 			ports = append(ports, port)
 		}
 	}
 	slices.SortStableFunc(ports, func(a, b Port) int { return cmp.Compare(a.rank(), b.rank()) })
 	return ports
+}
+
+// splitByRule cuts a range wherever the rule that decides it changes.
+func splitByRule(ports policy.PortRange, rs *policy.Ruleset) []policy.PortRange {
+	whole := policy.PortSet{ports}
+	if rs == nil {
+		return whole
+	}
+	var parts []policy.PortRange
+	for _, rule := range rs.Rules {
+		parts = append(parts, whole.Intersect(rule.Ports)...)
+	}
+	parts = append(parts, whole.Without(policy.NewPortSet(parts))...)
+	slices.SortFunc(parts, func(a, b policy.PortRange) int { return cmp.Compare(a.First, b.First) })
+	return parts
 }
 
 // CountExposed counts a port once, even if both DNAT and a proxy answer on it.
@@ -79,10 +94,10 @@ func CountExposed(ports []Port) int {
 }
 
 func (p *Port) rank() int {
-	if p.Exposed || p.Private && p.Reach == Unknown {
+	if p.Exposed || p.Private && p.Reach == ByUnknown {
 		return -1
 	}
-	return slices.Index([]Reach{Anyone, Unknown, Zones, Localhost}, p.Reach)
+	return slices.Index([]Reach{ByAnyone, ByUnknown, ByZones, ByLocalhost}, p.Reach)
 }
 
 func (p *Port) judge(l inventory.Listener, ports policy.PortRange, rs *policy.Ruleset) {
@@ -95,30 +110,29 @@ func (p *Port) judge(l inventory.Listener, ports policy.PortRange, rs *policy.Ru
 	}
 	switch {
 	case l.LocalOnly:
-		p.Reach = Localhost
+		p.Reach = ByLocalhost
 	case rs == nil:
-		p.Reach = Unknown
+		p.Reach = ByUnknown
 	case rule == nil || rule.Public:
-		p.Reach = Anyone
+		p.Reach = ByAnyone
 	default:
 		p.Reach = reachUnder(rs, rule, l.Addresses)
-		if p.Reach != Anyone && !rule.Enforces() {
-			p.Reach, p.AuditOnly = Anyone, true
+		if p.Reach != ByAnyone && !rule.Enforces() {
+			p.Reach, p.AuditOnly = ByAnyone, true
 		}
 	}
 }
 
 // internet holds, for each IP version, all that an outsider's address can be.
 var internet = [2]addrset.Set{
-	addrset.IPv4: addrset.Of(netip.MustParsePrefix("0.0.0.0/0")).Without(addrset.PrivateRanges).Without(addrset.Of(
-		netip.MustParsePrefix("0.0.0.0/8"), netip.MustParsePrefix("127.0.0.0/8"),
-		netip.MustParsePrefix("169.254.0.0/16"), netip.MustParsePrefix("224.0.0.0/3"))),
-	addrset.IPv6: addrset.Of(netip.MustParsePrefix("2000::/3")),
+	addrset.IPv4: addrset.MustParse("0.0.0.0/0").Without(addrset.PrivateRanges).
+		Without(addrset.MustParse("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")),
+	addrset.IPv6: addrset.MustParse("2000::/3"),
 }
 
 // reachUnder goes by the zones' members, not their names: a zone can be empty, or hold the whole Internet.
 func reachUnder(rs *policy.Ruleset, rule *policy.Rule, addresses []netip.Addr) Reach {
-	reach := Localhost
+	reach := ByLocalhost
 	for _, addr := range addresses {
 		if addr.IsLoopback() {
 			continue
@@ -126,17 +140,41 @@ func reachUnder(rs *policy.Ruleset, rule *policy.Rule, addresses []netip.Addr) R
 		_, family := addrset.Number(addr)
 		shutOut := internet[family]
 		for _, i := range rule.IPSets {
-			source := &rs.IPSets[i]
-			if len(source.Members.Spans(family)) > 0 {
-				reach = Zones
+			set := &rs.IPSets[i]
+			if len(set.Members.RangesOf(family)) > 0 {
+				reach = ByZones
 			}
-			if len(source.Via) == 0 {
-				shutOut = shutOut.Without(source.Members)
+			if len(set.Via) == 0 {
+				shutOut = shutOut.Without(set.Members)
 			}
 		}
 		if shutOut.IsEmpty() {
-			return Anyone
+			return ByAnyone
 		}
 	}
 	return reach
+}
+
+// Unnamed returns one line on the ports that answer beyond localhost and that no rule names,
+// known private ones first. It is empty if there are none.
+func Unnamed(rs *policy.Ruleset, h *host.Snapshot) (string, error) {
+	const shown = 5
+	listeners, _, err := inventory.Listeners(h)
+	if err != nil {
+		return "", err
+	}
+	var ports []string
+	for _, port := range Scan(listeners, rs) {
+		text := port.Port
+		if port.Service != "" {
+			text += " (" + port.Service + ")"
+		}
+		if port.Reach == ByAnyone && port.Rule == "" && !slices.Contains(ports, text) {
+			ports = append(ports, text)
+		}
+	}
+	if len(ports) == 0 {
+		return "", nil
+	}
+	return fmt.Sprintf("Open to anyone, as no rule names them: %s. See `portguard scan`.", wording.Abridge(ports, len(ports), shown, "")), nil
 }

@@ -1,4 +1,4 @@
-package suggest
+package advise
 
 import (
 	"fmt"
@@ -22,7 +22,7 @@ type Entry struct {
 }
 
 // propose prefers a rule's own allow list, which opens nothing else. A profile's rule can only be reached through a zone.
-func (r *Rule) propose(rs *policy.Ruleset, subnets bool) {
+func (r *Suggestion) propose(rs *policy.Ruleset, subnets bool) {
 	r.AlsoOpens = []string{}
 	if r.rule.Profile != "" {
 		r.Zone = zoneFor(rs, r.rule)
@@ -89,19 +89,19 @@ func entriesFor(sources []Source, subnets bool, zone *policy.IPSet) []Entry {
 }
 
 // entryOf describes a range, given the sources in it in ascending order.
-func entryOf(span netipx.IPRange, sources []Source, zone *policy.IPSet) Entry {
-	entry := Entry{Text: span.String()}
-	if prefix, ok := span.Prefix(); ok && prefix.IsSingleIP() {
+func entryOf(addresses netipx.IPRange, sources []Source, zone *policy.IPSet) Entry {
+	entry := Entry{Text: addresses.String()}
+	if prefix, ok := addresses.Prefix(); ok && prefix.IsSingleIP() {
 		entry.Text = prefix.Addr().String()
 	} else if ok {
 		entry.Text = prefix.String()
 	}
-	end := span.From()
+	end := addresses.From()
 	for range len(sources) - 1 {
 		end = end.Next()
 	}
 	var notes []string
-	if entry.Wider = end != span.To(); entry.Wider {
+	if entry.Wider = end != addresses.To(); entry.Wider {
 		notes = append(notes, fmt.Sprintf("wider than what was seen: %d of its addresses", len(sources)))
 	}
 	if slices.ContainsFunc(sources, func(s Source) bool { return s.Public }) {

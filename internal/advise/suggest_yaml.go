@@ -1,4 +1,4 @@
-package suggest
+package advise
 
 import (
 	"fmt"
@@ -6,19 +6,21 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"portguard/internal/wording"
 )
 
-// YAML returns the entries as parts of a policy file, or "" if there are none.
-func YAML(rules []Rule) string {
-	rules = slices.DeleteFunc(slices.Clone(rules), func(r Rule) bool { return len(r.Entries) == 0 })
+// SuggestionsYAML returns the entries as parts of a policy file, or "" if there are none.
+func SuggestionsYAML(rules []Suggestion) string {
+	rules = slices.DeleteFunc(slices.Clone(rules), func(r Suggestion) bool { return len(r.Entries) == 0 })
 	var zones, own strings.Builder
 	for i, r := range rules {
-		sameZone := func(other Rule) bool { return other.Zone == r.Zone }
+		sameZone := func(other Suggestion) bool { return other.Zone == r.Zone }
 		switch {
 		case r.Zone == "":
 			writeRule(&own, r)
 		case !slices.ContainsFunc(rules[:i], sameZone):
-			writeZone(&zones, slices.DeleteFunc(slices.Clone(rules), func(other Rule) bool { return !sameZone(other) }))
+			writeZone(&zones, slices.DeleteFunc(slices.Clone(rules), func(other Suggestion) bool { return !sameZone(other) }))
 		}
 	}
 	var text string
@@ -32,7 +34,7 @@ func YAML(rules []Rule) string {
 }
 
 // writeZone writes the entries of rules that share a zone.
-func writeZone(text *strings.Builder, rules []Rule) {
+func writeZone(text *strings.Builder, rules []Suggestion) {
 	opened := []string{scalar(rules[0].Name)}
 	for _, name := range rules[0].AlsoOpens {
 		opened = append(opened, scalar(name))
@@ -53,16 +55,12 @@ func writeZone(text *strings.Builder, rules []Rule) {
 	}
 }
 
-func writeRule(text *strings.Builder, r Rule) {
+func writeRule(text *strings.Builder, r Suggestion) {
 	if r.rule.Profile == "" {
 		fmt.Fprintf(text, "  # The rule's new allow list.\n  - name: %s\n", scalar(r.Name))
 	} else {
-		ports := make([]string, len(r.rule.Ports))
-		for i, part := range r.rule.Ports {
-			ports[i] = part.String()
-		}
 		fmt.Fprintf(text, "  # A new rule, since the profile's %s allows no zone.\n  - name: %s\n    ports: [%s]\n",
-			r.Name, strings.ReplaceAll(r.Name, "/", "-"), strings.Join(ports, ", "))
+			r.Name, strings.ReplaceAll(r.Name, "/", "-"), strings.Join(wording.Strings(r.rule.Ports), ", "))
 	}
 	text.WriteString("    allow:\n")
 	for _, allowed := range r.rule.Allow {

@@ -1,4 +1,7 @@
-package plan
+// Package advise answers the operator's questions: what is exposed (scan), what a first policy could be (init),
+// what a change would do (plan), whom to admit (suggest), and why a packet fares as it does (explain).
+// It never changes the kernel.
+package advise
 
 import (
 	"cmp"
@@ -12,6 +15,25 @@ import (
 	"portguard/internal/policy"
 )
 
+// SettingChanges describes the changes that bear on no port in particular.
+func SettingChanges(before, after *policy.Ruleset) []string {
+	settings := []string{}
+	if before.Mode == policy.Disabled || after.Mode == policy.Disabled {
+		return settings
+	}
+	interfaces := func(rs *policy.Ruleset) string { return cmp.Or(strings.Join(rs.Interfaces, ", "), "the default") }
+	for _, s := range [][3]string{
+		{"fastPath", string(before.FastPath), string(after.FastPath)},
+		{"fallback", string(before.Fallback), string(after.Fallback)},
+		{"interfaces", interfaces(before), interfaces(after)},
+	} {
+		if s[1] != s[2] {
+			settings = append(settings, fmt.Sprintf("%s: %s -> %s", s[0], s[1], s[2]))
+		}
+	}
+	return settings
+}
+
 // ViaWarnings warns of each zone whose private addresses count on an interface with a public address
 // of the same IP version. Anyone who can send to that interface can claim to be one of them.
 func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
@@ -20,14 +42,18 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 	}
 	var warnings []policy.Problem
 	for i := range rs.IPSets {
-		source := &rs.IPSets[i]
-		trusted := source.Members.Intersect(addrset.PrivateRanges)
+		set := &rs.IPSets[i]
+		trusted := set.Members.Intersect(addrset.PrivateRanges)
 		var public, private []string
 		for _, link := range h.Interfaces {
-			if link.Loopback || link.PerPod || link.Name == host.ServiceLink || !source.CountsOn(link.Name) {
+			if link.Loopback || link.PerPod || link.Name == host.ServiceLink || !set.CountsOn(link.Name) {
 				continue
 			}
-			if addr, ok := publicAddress(link, trusted); ok {
+			forgeable := trusted
+			if len(set.Via) == 0 {
+				forgeable = trusted.Without(h.Forged(&link)) // The layers drop these.
+			}
+			if addr, ok := publicAddress(link, forgeable); ok {
 				public = append(public, fmt.Sprintf("%q (%s)", link.Name, addr))
 			} else if slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return !trusted.Intersect(addrset.Of(p)).IsEmpty() }) {
 				private = append(private, fmt.Sprintf("%q", link.Name))
@@ -42,7 +68,7 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 		}
 		warning := policy.Problem{Message: fmt.Sprintf(
 			"the private addresses of %q are trusted on the public interface %s, where they can be forged; %s",
-			cmp.Or(source.Zone, source.Name), strings.Join(public, " and "), fix)}
+			cmp.Or(set.Zone, set.Name), strings.Join(public, " and "), fix)}
 		if !slices.Contains(warnings, warning) { // A zone can have several IPSets.
 			warnings = append(warnings, warning)
 		}

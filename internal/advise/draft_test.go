@@ -1,4 +1,4 @@
-package starter
+package advise
 
 import (
 	"errors"
@@ -27,11 +27,10 @@ func link(index int, name string, addresses ...string) host.Interface {
 	return l
 }
 
-func listener(port uint16, process string) inventory.Listener {
-	return inventory.Listener{
-		Ports:     policy.PortRange{Protocol: policy.TCP, First: port, Last: port},
-		Addresses: []netip.Addr{netip.IPv4Unspecified()}, Process: host.Process{PID: 7, Name: process},
-	}
+func heldBy(port uint16, process string) inventory.Listener {
+	l := listener(port, port, "0.0.0.0")
+	l.Process = host.Process{PID: 7, Name: process}
+	return l
 }
 
 func checkItems(t *testing.T, what string, items []Item, want ...string) {
@@ -61,10 +60,10 @@ func TestProposalForAK3sNode(t *testing.T) {
 	for node := range 20 {
 		routes = append(routes, host.Route{To: netip.MustParsePrefix(fmt.Sprintf("10.42.%d.0/24", node)), Interface: 5})
 	}
-	local := listener(5432, "postgres")
+	local := heldBy(5432, "postgres")
 	local.LocalOnly = true
-	d := Propose(h, routes, []inventory.Listener{
-		listener(22, "sshd"), listener(2379, "k3s-server"), listener(6379, "redis"), listener(6379, "docker-proxy"), listener(10250, "k3s-server"), local,
+	d := NewDraft(h, routes, []inventory.Listener{
+		heldBy(22, "sshd"), heldBy(2379, "k3s-server"), heldBy(6379, "redis"), heldBy(6379, "docker-proxy"), heldBy(10250, "k3s-server"), local,
 	})
 
 	checkItems(t, "profiles", d.Profiles, "k3s")
@@ -72,7 +71,7 @@ func TestProposalForAK3sNode(t *testing.T) {
 	checkItems(t, "pods", d.Pods, "10.42.0.0/19", "172.17.0.0/16")
 	checkItems(t, "routed", d.Routed, "10.9.0.0/16")
 	checkItems(t, "open", d.Open, "22/tcp")
-	if diff := cmp.Diff([]Rule{{"redis", []string{"6379/tcp"}}}, d.Rules); diff != "" {
+	if diff := cmp.Diff([]DraftRule{{"redis", []string{"6379/tcp"}}}, d.Rules); diff != "" {
 		t.Errorf("rules (-want +got):\n%s", diff)
 	}
 	rs := policytest.Compile(t, string(d.Text()))
@@ -92,7 +91,7 @@ func TestEverySignNamesAProfile(t *testing.T) {
 }
 
 func TestABareHostGetsAValidPolicy(t *testing.T) {
-	rs := policytest.Compile(t, string(Propose(&host.Snapshot{}, nil, nil).Text()))
+	rs := policytest.Compile(t, string(NewDraft(&host.Snapshot{}, nil, nil).Text()))
 	if rs.Mode != policy.Audit || len(rs.Rules) == 0 || len(rs.Warnings) > 0 {
 		t.Errorf("got %+v", rs)
 	}
@@ -106,7 +105,7 @@ func FuzzNamesStayText(f *testing.F) {
 		digest := func(name string) string {
 			h := &host.Snapshot{Interfaces: []host.Interface{link(1, "eth"+name, "10.0.0.5/24"), link(2, "cali"+name, "10.1.0.1/24")}}
 			routes := []host.Route{{To: netip.MustParsePrefix("10.9.0.0/16"), Interface: 1}}
-			d := Propose(h, routes, []inventory.Listener{listener(80, "web"+name), listener(10250, "kubelet"+name)})
+			d := NewDraft(h, routes, []inventory.Listener{heldBy(80, "web"+name), heldBy(10250, "kubelet"+name)})
 			return policytest.Compile(t, string(d.Text())).Digest()
 		}
 		if digest(name) != digest("") {
@@ -124,19 +123,19 @@ func TestWriteReplacesOnlyWhenAsked(t *testing.T) {
 			t.Errorf("the file holds %q (%v), want %q", got, err, want)
 		}
 	}
-	labtest.Check(t, Write(path, []byte("first"), false), os.Chmod(path, 0o600), os.Symlink(path, alias))
+	labtest.Check(t, WriteDraft(path, []byte("first"), false), os.Chmod(path, 0o600), os.Symlink(path, alias))
 	for _, name := range []string{path, alias} {
-		if err := Write(name, []byte("second"), false); !errors.Is(err, fs.ErrExist) {
+		if err := WriteDraft(name, []byte("second"), false); !errors.Is(err, fs.ErrExist) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
 	holds("first")
-	labtest.Check(t, Write(alias, []byte("third"), true))
+	labtest.Check(t, WriteDraft(alias, []byte("third"), true))
 	holds("third")
 	if info, err := os.Stat(path); err != nil || info.Mode().Perm() != 0o600 {
 		t.Errorf("the permissions were not kept: %v, %v", info, err)
 	}
-	if err := Write(dir, nil, true); err == nil {
+	if err := WriteDraft(dir, nil, true); err == nil {
 		t.Error("a folder was replaced")
 	}
 }

@@ -1,4 +1,4 @@
-package starter
+package advise
 
 import (
 	"slices"
@@ -55,7 +55,7 @@ func chooseProfiles(h *host.Snapshot, listeners []inventory.Listener) []Item {
 func (s signs) evidence(h *host.Snapshot, listeners []inventory.Listener) string {
 	for _, l := range listeners {
 		if startsWithAny(l.Process.Name, s.processes) {
-			return "process " + quote(l.Process.Name) + " listens on " + l.Ports.String()
+			return "process " + asciiQuote(l.Process.Name) + " listens on " + l.Ports.String()
 		}
 	}
 	for _, l := range listeners {
@@ -65,7 +65,7 @@ func (s signs) evidence(h *host.Snapshot, listeners []inventory.Listener) string
 	}
 	for _, link := range h.Interfaces {
 		if startsWithAny(link.Name, s.links) {
-			return "there is an interface " + quote(link.Name)
+			return "there is an interface " + asciiQuote(link.Name)
 		}
 	}
 	return ""

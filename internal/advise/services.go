@@ -1,4 +1,4 @@
-package scan
+package advise
 
 import "portguard/internal/policy"
 
