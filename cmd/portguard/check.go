@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -24,6 +25,7 @@ type checkResult struct {
 	Zones    []zoneResult     `json:"zones"`
 	Warnings []policy.Problem `json:"warnings"`
 	Waiting  []string         `json:"waiting"`
+	Hints    []string         `json:"hints"`
 }
 
 type ruleResult struct {
@@ -42,14 +44,18 @@ type zoneResult struct {
 }
 
 func (a *app) checkCommand() *cobra.Command {
-	return a.withClusterFlag(a.withOutputFlag(&cobra.Command{
+	var strict bool
+	cmd := &cobra.Command{
 		Use:   "check",
 		Short: "Validate the policy, and print its resolved rules",
 		Long: `Validate the policy, and print the rules and zones as they would be on this node.
 It changes nothing and needs no privileges. It does not ask Kubernetes: members of
-the cluster are those that were last saved, if they can be read.`,
-		Example: "  portguard check --config new.yaml",
-		Args:    noArguments,
+the cluster are those that were last saved, if they can be read.
+
+The exit status is 2 for a mistake and, with --strict, 1 for a warning.`,
+		Example: `  portguard check --config new.yaml
+  portguard check --config new.yaml --strict`,
+		Args: noArguments,
 		RunE: func(*cobra.Command, []string) error {
 			loaded, err := a.filePolicy()
 			if err != nil {
@@ -61,9 +67,12 @@ the cluster are those that were last saved, if they can be read.`,
 				a.warnf("%s", warning)
 				result.Warnings = append(result.Warnings, warning)
 			}
-			return a.show(result, func() { a.printCheck(loaded, result) })
+			warned := len(result.Warnings)+len(result.Waiting) > 0
+			return cmp.Or(a.show(result, func() { a.printCheck(loaded, result) }), noIf(strict && warned))
 		},
-	}))
+	}
+	cmd.Flags().BoolVar(&strict, "strict", false, "exit with status 1 if there is any warning")
+	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
 
 // hostWarnings are no mistakes, because the file may be meant for another machine.
@@ -91,7 +100,7 @@ func newCheckResult(loaded *agent.Loaded) checkResult {
 	rs := loaded.Ruleset
 	result := checkResult{
 		Policy: loaded.Origin(), Mode: rs.Mode, FastPath: rs.FastPath, Fallback: rs.Fallback, Rules: ruleResults(rs.Rules),
-		Zones: []zoneResult{}, Warnings: orEmpty(slices.Clone(rs.Warnings)), Waiting: orEmpty(rs.Waiting),
+		Zones: []zoneResult{}, Warnings: orEmpty(slices.Clone(rs.Warnings)), Waiting: orEmpty(rs.Waiting), Hints: orEmpty(rs.Hints),
 	}
 	for _, zone := range rs.Zones {
 		shown := zoneResult{Name: zone.Name, Members: []string{}}
@@ -126,6 +135,9 @@ func (a *app) printCheck(loaded *agent.Loaded, result checkResult) {
 		}
 		a.stdout.linef("")
 		a.stdout.table(zones)
+	}
+	for _, hint := range result.Hints {
+		a.stdout.linef("\nHint: %s.", hint)
 	}
 	a.stdout.linef("\nValid: %s. Fast path %s, fallback %s.", describe(loaded), result.FastPath, result.Fallback)
 }

@@ -72,7 +72,7 @@ func writePolicy(path, text string, overwrite bool) error {
 	err := advise.WriteDraft(path, []byte(text), overwrite)
 	switch {
 	case errors.Is(err, fs.ErrExist):
-		return fmt.Errorf("%s exists and was left alone; see the proposal with --stdout, name another file with --config, or use --overwrite", printable(path))
+		return fmt.Errorf("%s exists and was left alone; see the proposal with --stdout, name another file with --config, or use --overwrite", path)
 	case errors.Is(err, fs.ErrPermission):
 		return fmt.Errorf("%w; run as root, name another file with --config, or use --stdout", err)
 	case err != nil:
@@ -82,7 +82,7 @@ func writePolicy(path, text string, overwrite bool) error {
 }
 
 func (a *app) printInit(result *initResult) {
-	a.stdout.linef("Wrote %s, in audit mode.\n", printable(result.File))
+	a.stdout.linef("Wrote %s, in audit mode.\n", result.File)
 	t := newTable("KIND", "PROPOSED", "WHY")
 	add := func(kind string, items []advise.Item) {
 		for _, item := range items {
@@ -98,7 +98,7 @@ func (a *app) printInit(result *initResult) {
 	a.stdout.table(t)
 	next := "portguard apply"
 	if a.config != "" {
-		next += " --config " + printable(a.config)
+		next += " --config " + a.config
 	}
 	a.stdout.linef("\nCheck the zones in the file, then start auditing with `%s`.", next)
 }

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"portguard/internal/wording"
+
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 )
@@ -90,17 +92,40 @@ func (p *printer) Write(text []byte) (int, error) {
 	return n, err
 }
 
-// linef prints one line.
+// linef prints one line. Any argument may hold a user's text, so none can steer the terminal unless paint made it.
 func (p *printer) linef(format string, args ...any) {
-	_, _ = fmt.Fprintf(p, format+"\n", args...)
+	if false {
+		_ = fmt.Sprintf(format, args...) // makes go vet check the callers' formats
+	}
+	safe := make([]any, len(args))
+	for i, arg := range args {
+		safe[i] = escaped{arg}
+	}
+	_, _ = fmt.Fprintf(p, format+"\n", safe...)
 }
 
-// paint colours text if the stream takes colour.
-func (p *printer) paint(c colour, text string) string {
-	if !p.coloured || c == plain {
-		return text
+// escaped prints a value with its control characters escaped. Line breaks stay, as errors can have several lines.
+type escaped struct{ value any }
+
+func (e escaped) Format(out fmt.State, verb rune) {
+	lines := strings.Split(fmt.Sprintf(fmt.FormatString(out, verb), e.value), "\n")
+	if _, ours := e.value.(painted); !ours {
+		for i, line := range lines {
+			lines[i] = wording.Escape(strings.ReplaceAll(line, "\t", "    ")) // cobra indents with tabs
+		}
 	}
-	return "\x1b[" + string(c) + "m" + text + "\x1b[0m"
+	_, _ = io.WriteString(out, strings.Join(lines, "\n"))
+}
+
+// painted is text that is escaped already, and may hold colour codes.
+type painted string
+
+// paint colours one line of text if the stream takes colour.
+func (p *printer) paint(c colour, text string) painted {
+	if text = wording.Escape(text); p.coloured && c != plain {
+		text = "\x1b[" + string(c) + "m" + text + "\x1b[0m"
+	}
+	return painted(text)
 }
 
 // cell is a value that a table shows in colour.
@@ -128,7 +153,7 @@ func (t *table) add(values ...any) {
 		if !ok {
 			c.text = fmt.Sprint(value)
 		}
-		row[i] = cell{printable(c.text), c.colour}
+		row[i] = cell{wording.Escape(c.text), c.colour}
 	}
 	t.rows = append(t.rows, row)
 }
@@ -144,10 +169,10 @@ func (p *printer) table(t *table) {
 	for _, row := range t.rows {
 		var line strings.Builder
 		for i, c := range row {
-			line.WriteString(p.paint(c.colour, c.text))
+			line.WriteString(string(p.paint(c.colour, c.text)))
 			line.WriteString(strings.Repeat(" ", widths[i]-utf8.RuneCountInString(c.text)+2))
 		}
-		p.linef("%s", strings.TrimRight(line.String(), " "))
+		p.linef("%s", painted(strings.TrimRight(line.String(), " ")))
 	}
 }
 

@@ -20,6 +20,8 @@ import (
 )
 
 type planResult struct {
+	// Changed is set if Changes or Settings lists anything.
+	Changed  bool             `json:"changed"`
 	Changes  []policy.Change  `json:"changes"`
 	Settings []string         `json:"settings"`
 	Cuts     []inventory.Cut  `json:"cuts"`
@@ -97,6 +99,7 @@ func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, erro
 		Cuts: cuts, Notes: orEmpty(append(notes, unseen...)),
 		Warnings: orEmpty(slices.Concat(after.Ruleset.Warnings, interfaceWarnings(after.Ruleset, snapshot))),
 	}
+	result.Changed = len(result.Changes)+len(result.Settings) > 0
 	a.warnEach(slices.Concat(wording.Strings(result.Warnings), result.Notes))
 	return result, nil
 }
@@ -116,7 +119,7 @@ func (a *app) printPlan(result *planResult) {
 		a.stdout.table(t)
 	}
 	for _, setting := range result.Settings {
-		a.stdout.linef("%s", printable(setting))
+		a.stdout.linef("%s", setting)
 	}
 	a.stdout.linef("")
 	a.printCuts(result.Cuts)

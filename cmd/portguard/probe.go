@@ -194,7 +194,7 @@ func (a *app) printProbe(result probeResult, reached bool) {
 	for _, report := range result.Hosts {
 		name := report.Address.String()
 		if !strings.Contains(report.Host, name) {
-			name = printable(report.Host) + " (" + name + ")"
+			name = report.Host + " (" + name + ")"
 		}
 		for _, group := range report.Groups() {
 			found := cell{string(group.State), green}

@@ -72,13 +72,13 @@ func TestColourIsOnlyForATerminalThatWantsIt(t *testing.T) {
 	}
 }
 
-func TestTablesLineUpAndQuoteControlCharacters(t *testing.T) {
+func TestTablesLineUpAndEscapeControlCharacters(t *testing.T) {
 	var out bytes.Buffer
 	rows := newTable("A", "B")
 	rows.add(cell{"größer", red}, 1)
 	rows.add("a\nb", "")
 	(&printer{out: &out, coloured: true}).table(rows)
-	want := "\x1b[1mA\x1b[0m       \x1b[1mB\x1b[0m\n\x1b[31mgrößer\x1b[0m  1\n\"a\\nb\"\n"
+	want := "\x1b[1mA\x1b[0m       \x1b[1mB\x1b[0m\n\x1b[31mgrößer\x1b[0m  1\na\\nb\n"
 	if out.String() != want {
 		t.Errorf("want %q, got %q", want, out.String())
 	}

@@ -68,7 +68,7 @@ func (a *app) printStatus(status *agent.Status) {
 
 func (a *app) printSummary(status *agent.Status) {
 	out := a.stdout
-	answer := map[bool]string{true: out.paint(green, "yes"), false: out.paint(red, "no")}
+	answer := map[bool]painted{true: out.paint(green, "yes"), false: out.paint(red, "no")}
 	out.linef("Ready:     %s", answer[status.Ready])
 	out.linef("In sync:   %s", answer[status.InSync])
 	label := "Reason:"

@@ -125,7 +125,10 @@ func (a *app) printSuggestions(result *suggestResult) {
 		a.stdout.linef("Nobody seen so far would be dropped. Next: `portguard plan --mode enforce`.")
 	}
 	if len(remarks) > 0 {
-		a.stdout.linef("\n%s", a.stdout.paint(yellow, strings.Join(remarks, "\n")))
+		a.stdout.linef("")
+	}
+	for _, remark := range remarks {
+		a.stdout.linef("%s", a.stdout.paint(yellow, remark))
 	}
 	if result.YAML != "" {
 		a.stdout.linef("\nTo admit those that you know, merge their entries into the policy:\n\n%s", strings.TrimSpace(result.YAML))

@@ -25,7 +25,7 @@ func (a *app) namesPolicy() bool { return a.namesFile() || a.cluster != nil || a
 func (a *app) namesFile() bool {
 	if a.config != "" && a.fromVariable["config"] {
 		if _, err := os.Stat(a.config); errors.Is(err, fs.ErrNotExist) {
-			a.warnf("PORTGUARD_CONFIG names %s, which does not exist", printable(a.config))
+			a.warnf("PORTGUARD_CONFIG names %s, which does not exist", a.config)
 			return false
 		}
 	}
@@ -34,7 +34,7 @@ func (a *app) namesFile() bool {
 
 func (a *app) warnEach(notes []string) {
 	for _, note := range notes {
-		a.warnf("%s", printable(note))
+		a.warnf("%s", note)
 	}
 }
 
@@ -50,7 +50,7 @@ func noIf(no bool) error {
 func ownerText(process host.Process, forwardsTo []string) string {
 	var words []string
 	if process.PID != 0 {
-		words = append(words, fmt.Sprintf("%s[%d]", printable(process.Name), process.PID))
+		words = append(words, fmt.Sprintf("%s[%d]", process.Name, process.PID))
 	}
 	if len(forwardsTo) > 0 {
 		words = append(words, "to "+wording.Abridge(forwardsTo, len(forwardsTo), 1, ""))

@@ -20,14 +20,15 @@ type Problem struct {
 	Message string `json:"message"`
 }
 
+// String is always one line, whatever the file is called.
 func (p Problem) String() string {
-	switch {
-	case p.File == "":
-		return p.Message
-	case p.Line == 0:
-		return p.File + ": " + p.Message
+	place := ""
+	if p.Line > 0 && p.File != "" {
+		place = fmt.Sprintf("%s:%d:%d: ", p.File, p.Line, max(p.Column, 1))
+	} else if p.File != "" {
+		place = p.File + ": "
 	}
-	return fmt.Sprintf("%s:%d:%d: %s", p.File, p.Line, max(p.Column, 1), p.Message)
+	return wording.Escape(place + p.Message)
 }
 
 // Problems is the error for a policy that cannot be used. It holds every mistake found.

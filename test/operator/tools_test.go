@@ -99,6 +99,42 @@ func TestAProcessNameStaysText(t *testing.T) {
 	s.run(0, "check --config FILE").has("in audit mode")
 }
 
+func TestAFileNameStaysText(t *testing.T) {
+	s := newShell(t)
+	file := filepath.Join(s.dir, "a\x1b[2J\u009b\r.yaml")
+	named := func(cmd *exec.Cmd) { cmd.Args = append(cmd.Args, "--config", file) }
+	check := func(status int, line string) {
+		t.Helper()
+		s.on(s.Node, status, line, named).has(`a\\x1b\[2J\\u009b\\r\.yaml`).lacks("\x1b", "\u009b", "\r")
+	}
+	check(2, "check")
+	check(0, "init")
+	check(2, "init")
+	for text, status := range map[string]int{"version: 1\nmdoe: audit": 2, strings.Replace(kubeletPolicy, ".0/24", ".5/24", 1): 0} {
+		labtest.Check(t, os.WriteFile(file, []byte(text), 0o644))
+		for _, line := range []string{"check", "plan", "scan", "apply"} {
+			check(status, line)
+		}
+	}
+}
+
+func TestPlanSaysWhetherAnythingChanges(t *testing.T) {
+	s := newShell(t)
+	s.write(kubeletPolicy)
+	check := func(flags string, want bool) {
+		t.Helper()
+		var result struct{ Changed *bool }
+		if s.run(0, "plan --config FILE -o json"+flags).decode(&result); result.Changed == nil || *result.Changed != want {
+			t.Errorf("plan%s: want changed to be %t", flags, want)
+		}
+	}
+	check("", true)
+	s.run(0, "apply --config FILE")
+	check("", false)
+	check(" --mode audit", true)
+	check(" --fast-path none", true)
+}
+
 func TestJSONHasNoNull(t *testing.T) {
 	s := newShell(t)
 	s.write(kubeletPolicy)
