@@ -1,4 +1,4 @@
-# The benchmark. It needs Debian's nftables, iptables, ipset, xdp-tools and time; docs/performance.md explains it.
+# The benchmark. It needs Debian's nftables, iptables, ipset and time; docs/performance.md explains it.
 
 .PHONY: bench bench-docs
 

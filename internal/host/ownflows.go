@@ -53,7 +53,7 @@ func readLocal() (addrset.Set, error) {
 		return addrset.Set{}, err
 	}
 	defer socket.close()
-	s, err := readInterfaces(socket)
+	s, err := readLinksAndLocal(socket)
 	if err != nil {
 		return addrset.Set{}, err
 	}

@@ -29,7 +29,7 @@ func Read() (*Snapshot, error) {
 	}
 	defer socket.close()
 
-	s, err := readInterfaces(socket)
+	s, err := readLinksAndLocal(socket)
 	if err != nil {
 		return nil, err
 	}
@@ -42,8 +42,8 @@ func Read() (*Snapshot, error) {
 	return s, nil
 }
 
-// readInterfaces fills Interfaces and Local.
-func readInterfaces(socket *routeSocket) (s *Snapshot, err error) {
+// readLinksAndLocal fills only Interfaces and Local.
+func readLinksAndLocal(socket *routeSocket) (s *Snapshot, err error) {
 	s = &Snapshot{Local: slices.Clone(alwaysLocal)}
 	if s.Interfaces, err = readLinks(socket); err != nil {
 		return nil, fmt.Errorf("list the interfaces: %w", err)

@@ -79,7 +79,7 @@ func watchRoutes(ctx context.Context, routes *os.File, reader *routeSocket, sign
 		for err := routes.SetReadDeadline(time.Now().Add(drainTime)); err == nil; {
 			err = awaitMessage(routes)
 		}
-		if s, err := readInterfaces(reader); err != nil || s.hasPublicOnly(addrset.IPv4) || s.hasPublicOnly(addrset.IPv6) {
+		if s, err := readLinksAndLocal(reader); err != nil || s.hasPublicOnly(addrset.IPv4) || s.hasPublicOnly(addrset.IPv6) {
 			signal()
 		}
 		select {

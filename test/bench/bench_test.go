@@ -16,26 +16,30 @@ import (
 // Every part runs, with every verdict checked, but too briefly for its figures to mean anything.
 func TestEveryPartRuns(t *testing.T) {
 	labtest.NeedRoot(t)
-	for _, program := range []string{"nft", "iptables-restore", "ipset", "xdp-filter", "time"} {
+	for _, program := range []string{"nft", "iptables-restore", "ipset", "time"} {
 		labtest.NeedProgram(t, program)
 	}
 	chart, page := filepath.Join(t.TempDir(), "chart.svg"), filepath.Join(t.TempDir(), "page.md")
 	labtest.Check(t, os.WriteFile(page, []byte("before\n"+figuresBegin+"stale\n"+figuresEnd+"after\n"), 0o600))
 	var out bytes.Buffer
 	labtest.Check(t, run(t.Context(), []string{
-		"-sizes=1000", "-rounds=1", "-packets=64", "-window=100ms", "-portguard", labtest.Binary(t), "-chart", chart, "-page", page,
+		"-sizes=1000", "-rounds=1", "-packets=64", "-turn=10ms", "-window=100ms", "-portguard", labtest.Binary(t), "-chart", chart, "-page", page,
 	}, &out))
 
-	wanted := []string{"IPv6, 1,000", "LPM trie", nftCommand + ": " + peakMemory, changeBeside, "under a flood"}
+	wanted := []string{"IPv6, 1,000", "LPM trie", nftCommand + ": " + peakMemory, oneMore, flooded, bulkIn, floods[1].latency()}
 	for _, g := range guards {
 		wanted = append(wanted, g.title)
+	}
+	for _, target := range targets {
+		wanted = append(wanted, "| "+target.title+" | "+target.againstTitle()+" |")
 	}
 	for _, text := range wanted {
 		if !strings.Contains(out.String(), text) {
 			t.Errorf("the report lacks %q:\n%s", text, &out)
 		}
 	}
-	if text, _ := os.ReadFile(page); string(text) != "before\n"+figuresBegin+"\n"+out.String()+"\n"+figuresEnd+"after\n" {
+	headline, _, _ := strings.Cut(out.String(), "\n###")
+	if text, _ := os.ReadFile(page); string(text) != "before\n"+figuresBegin+"\n"+headline+"\n"+figuresEnd+"after\n" {
 		t.Errorf("the page:\n%s", text)
 	}
 	var picture struct {
@@ -43,8 +47,7 @@ func TestEveryPartRuns(t *testing.T) {
 	}
 	text, err := os.ReadFile(chart)
 	labtest.Check(t, err, xml.Unmarshal(text, &picture))
-	// Beside the bars there are a background and a key. No guard and the two on a blocking tap have no bar.
-	if bars, want := len(picture.Boxes)-2, len(guards)-3; bars != want {
+	if bars, want := len(picture.Boxes)-1, len(panels)*len(compared); bars != want { // One is the background.
 		t.Errorf("the chart has %d bars, want %d", bars, want)
 	}
 }
@@ -59,21 +62,28 @@ func TestWrongVerdictsEndTheRun(t *testing.T) {
 	}
 }
 
-func TestTargetsAreJudgedByTheWorstZone(t *testing.T) {
-	f := figures{}
-	for size, cost := range map[int]float64{10: 50, 1000: 20, 100_000: 40} {
-		f[figure{"ours", "work", shape{size: size}}], f[figure{"theirs", "work", shape{size: size}}] = cost, 100
+func TestTargetsTakeTheMedianRoundOfTheWorstZone(t *testing.T) {
+	small, large := shape{size: 1000}, shape{size: 100_000}
+	f := figures{
+		// The second round was slow for everyone, and the third for one alone.
+		{bothLayers, "work", small}: {30, 60, 90}, {peerStateful, "work", small}: {100, 200, 100}, {noGuard, "work", small}: {20, 40, 20},
+		{bothLayers, "work", large}: {60}, {peerStateful, "work", large}: {100}, {noGuard, "work", large}: {20},
 	}
 	for _, c := range []struct {
 		target
 		want []string
 	}{
-		{atMost("", "ours", "work", 0.5, "theirs"), []string{"", "at most 0.5x", "0.50x", "IPv4, 10", "met"}},
-		{cheaper("", "ours", "work", 3, "theirs", 1000, 100_000), []string{"", "at least 3x cheaper", "2.50x cheaper", "IPv4, 100,000", "**missed**"}},
-		{atMost("", "ours", "work", 1, "absent"), nil},
+		{target{against: peerStateful}, []string{"0.30-0.60", ""}},
+		{target{against: peerStateful, atMost: 0.5}, []string{"0.30-0.60", "at most 0.50: **missed**"}},
+		{target{against: peerStateful, atMost: 0.5, above: noGuard}, []string{"0.12-0.50", "at most 0.50: met"}},
+		{target{against: noGuard, atLeast: 2}, []string{"1.50-3.00", "at least 2.00: **missed**"}},
 	} {
-		if got := c.judge(f); !slices.Equal(got, c.want) {
+		c.subject, c.work = bothLayers, "work"
+		if got := c.judge(f)[2:]; !slices.Equal(got, c.want) {
 			t.Errorf("%q, want %q", got, c.want)
 		}
+	}
+	if got := (target{subject: bothLayers, work: "work", against: peerIpset}).judge(f); got != nil {
+		t.Errorf("what was not measured gave %q", got)
 	}
 }

@@ -10,13 +10,9 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"portguard/internal/addrset"
 	"portguard/internal/lab"
 )
 
@@ -25,15 +21,12 @@ const (
 	daemon  = "portguard run"
 	idle    = "idle, % of a core"
 	flooded = "under a SYN flood from one core, % of a core"
-	startUp = "from its start until it rests, CPU ms"
-	edited  = "one member more beside the zone, from the edit until it rests, CPU ms"
 )
 
 // measureDaemon measures the CPU time of `portguard run`.
 func (b *bench) measureDaemon(ctx context.Context) error {
 	return b.eachZone(ctx, "daemon", b.families[:1], []int{slices.Max(b.sizesOr(100_000))}, func(z *zone) error {
-		flood := workloads[0]
-		frames, err := flood.frames(z, b.packets)
+		frames, err := outsidersSYNs.frames(z, b.packets)
 		if err != nil {
 			return err
 		}
@@ -52,7 +45,7 @@ func (b *bench) measureDaemon(ctx context.Context) error {
 					}
 					return err
 				})
-				b.figures[figure{daemon, work, z.shape}] = 100 * float64(spent) / float64(time.Since(start))
+				b.figures.add(figure{daemon, work, z.shape}, 100*float64(spent)/float64(time.Since(start)))
 				return err
 			}
 			rest := func() error {
@@ -60,49 +53,12 @@ func (b *bench) measureDaemon(ctx context.Context) error {
 				return nil
 			}
 			_ = rest() // The daemon is still tidying up after its first load.
-			var sinceStart unix.Timespec
-			err = unix.ClockGettime(clock, &sinceStart)
-			b.figures[figure{daemon, startUp, z.shape}] = milliseconds(time.Duration(sinceStart.Nano()))
-			return errors.Join(err, watch(idle, rest), watch(flooded, func() error {
-				_, err := n.burst(flood, z.family, frames, 0, len(frames), false)
+			return errors.Join(watch(idle, rest), watch(flooded, func() error {
+				_, err := n.receive(z.family, frames, 0, len(frames), false)
 				return err
-			}), b.timeEdits(n, z, clock))
+			}))
 		})
 	})
-}
-
-// timeEdits adds members to the small zone in the policy file, one at a time, and waits until each gets in.
-func (b *bench) timeEdits(n *node, z *zone, clock int32) error {
-	knock, text := workload{port: etcdPort, cores: 1}, policyText
-	for _, newcomer := range z.outsiders[:min(b.rounds, 5)] {
-		frames, err := knock.frames(&zone{shape: z.shape, outsiders: []addrset.Addr{newcomer}}, 1)
-		if err != nil {
-			return err
-		}
-		expect := func(delivered bool) error {
-			_, err := n.burst(knock, z.family, frames, 0, 1, delivered)
-			return err
-		}
-		if err := expect(false); err != nil {
-			return err
-		}
-		text = strings.Replace(text, "nodes: [", fmt.Sprintf("nodes: [%q, ", newcomer.IP(z.family)), 1)
-		spent, err := cpuSpent(clock, func() error {
-			if err := os.WriteFile(z.config, []byte(text), 0o600); err != nil {
-				return err
-			}
-			for deadline := time.Now().Add(lab.Patience); expect(true) != nil && time.Now().Before(deadline); {
-				time.Sleep(10 * time.Millisecond)
-			}
-			time.Sleep(b.window / 30) // It saves the policy afterwards.
-			return expect(true)
-		})
-		if err != nil {
-			return err
-		}
-		b.figures.keepBest(figure{daemon, edited, z.shape}, milliseconds(spent))
-	}
-	return nil
 }
 
 // startDaemon returns when the daemon says that it is ready. It stops with the node.

@@ -16,14 +16,15 @@ type figure struct {
 	shape
 }
 
-// figures holds measurements in which less is better.
-type figures map[figure]float64
+// figures holds what each round measured.
+type figures map[figure][]float64
 
-// keepBest keeps the least value, since noise only ever adds.
-func (f figures) keepBest(name figure, value float64) {
-	if best, ok := f[name]; !ok || value < best {
-		f[name] = value
-	}
+func (f figures) add(name figure, value float64) { f[name] = append(f[name], value) }
+
+// median repeats to within a few per cent on a busy machine, where the best round does not.
+func median(values []float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
 // shapes returns, in order, the zones with which some work was measured.

@@ -1,18 +1,15 @@
 package main
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"strings"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
-	"golang.org/x/sys/unix"
 
 	"portguard/internal/lab"
 	"portguard/internal/policy"
@@ -28,12 +25,10 @@ const (
 	xdpAlone     = "xdp"
 	tableAlone   = "nftables"
 	peerStateful = "nft-stateful"
-	peerIngress  = "nft-ingress"
 	peerIpset    = "ipset"
-	peerXDP      = "xdp-filter"
 
-	blockingLimit = "blocking-limit"
-	blockingBoth  = "blocking-default"
+	trackedNoGuard = "none-conntrack"
+	trackedBoth    = "default-conntrack"
 )
 
 // guard is a way to close the ports.
@@ -45,38 +40,30 @@ type guard struct {
 type installer func(context.Context, *node, *zone) error
 
 var guards = []guard{
-	{limit, "the limit: XDP that drops everything", dropEverything(ebpf.XDP)},
+	{limit, "XDP that drops everything", dropEverything(ebpf.XDP)},
 	{tcLimit, "tc that drops everything", dropEverything(ebpf.SchedCLS)},
-	{noGuard, "no guard", func(context.Context, *node, *zone) error { return nil }},
+	{noGuard, "no guard", nothing},
 	{bothLayers, "portguard, default", portguard(policy.TC, policy.Nftables)},
 	{tcAlone, "portguard, tc alone", portguard(policy.TC, policy.NoFallback)},
 	{xdpAlone, "portguard, xdp alone", portguard(policy.XDP, policy.NoFallback)},
 	{tableAlone, "portguard, nftables alone", portguard(policy.NoFastPath, policy.Nftables)},
-	{peerStateful, "nftables, stateful, input", nftPeer(statefulRuleset)},
-	{peerIngress, "nftables, stateless, ingress", nftPeer(ingressRuleset)},
-	{peerIpset, "iptables with ipset, stateful", iptablesWithIpset},
-	{peerXDP, "xdp-filter (ports only)", xdpFilter},
-	{blockingLimit, "the limit, on a blocking tap", onBlockingTap(dropEverything(ebpf.XDP))},
-	{blockingBoth, "portguard, default, on a blocking tap", onBlockingTap(portguard(policy.TC, policy.Nftables))},
+	{peerStateful, "stateful nftables", statefulNftables},
+	{peerIpset, "iptables with ipset", iptablesWithIpset},
+	{trackedNoGuard, "no guard, on a host with conntrack", withConntrack(nothing)},
+	{trackedBoth, "portguard, default, on a host with conntrack", withConntrack(portguard(policy.TC, policy.Nftables))},
 }
 
-// canDo is false where a guard would drop what has to pass, or is there for one comparison only.
-func (g guard) canDo(w workload) bool {
-	switch g.name {
-	case limit, tcLimit:
-		return w.dropped
-	case peerXDP:
-		return w.name != allowed
-	case blockingLimit, blockingBoth:
-		return w.name == synFlood
-	}
-	return true
-}
+func (g guard) dropsEverything() bool { return g.name == limit || g.name == tcLimit }
 
-// onBlockingTap makes the tap build an skb before it runs XDP, as a driver without XDP support does.
-func onBlockingTap(install installer) installer {
+func (g guard) dropsNothing() bool { return g.name == noGuard || g.name == trackedNoGuard }
+
+func nothing(context.Context, *node, *zone) error { return nil }
+
+// withConntrack switches tracking on, as Docker or kube-proxy does, with a rule that no packet meets.
+func withConntrack(install installer) installer {
 	return func(ctx context.Context, n *node, z *zone) error {
-		return errors.Join(unix.SetNonblock(int(n.tap.Fd()), false), install(ctx, n, z))
+		_, err := n.run(ctx, nil, "nft", "table inet tracking { chain unused { ct state new; }; }")
+		return errors.Join(err, install(ctx, n, z))
 	}
 }
 
@@ -113,23 +100,18 @@ func dropEverything(kind ebpf.ProgramType) installer {
 
 // The peers' rulesets are what an operator would write for the same policy and one IP version.
 const (
-	peerSet = `set measured { type ADDRESS; flags interval; elements = { MEMBERS } }
-`
-	peerRules = `
+	statefulRuleset = `table inet peer {
+	set measured { type ADDRESS; flags interval; elements = { MEMBERS } }
+	chain input {
+		type filter hook input priority filter
+		ct state established,related accept
+		iif lo accept
 		tcp dport { 10248-10252, 10255, 10257-10259 } IP saddr != @measured counter drop
 		udp dport 8472 IP saddr != @measured counter drop
 		tcp dport 2379-2381 ip saddr != 10.0.0.6 counter drop
 	}
 }
 `
-	statefulRuleset = `table inet peer {
-	` + peerSet + `chain input {
-		type filter hook input priority filter
-		ct state established,related accept
-		iif lo accept` + peerRules
-	ingressRuleset = `table netdev peer {
-	` + peerSet + `chain ingress {
-		type filter hook ingress device ` + device + ` priority filter` + peerRules
 	iptablesRules = `*filter
 -A INPUT -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT
 -A INPUT -i lo -j ACCEPT
@@ -140,23 +122,21 @@ COMMIT
 `
 )
 
-// nftFile writes a peer's ruleset beside the policy file, named after its table's family.
-func nftFile(ruleset string, z *zone) (path string, err error) {
+// nftFile writes the stateful ruleset beside the policy file.
+func nftFile(z *zone) (path string, err error) {
 	text := strings.NewReplacer(
 		"ADDRESS", byFamily(z.family, "ipv4_addr", "ipv6_addr"), "IP", byFamily(z.family, "ip", "ip6"), "MEMBERS", string(z.list("", ",\n")),
-	).Replace(ruleset)
-	path = fmt.Sprintf("%s.%s.nft", z.config, strings.Fields(ruleset)[1])
+	).Replace(statefulRuleset)
+	path = z.config + ".nft"
 	return path, os.WriteFile(path, []byte(text), 0o600)
 }
 
-func nftPeer(ruleset string) installer {
-	return func(ctx context.Context, n *node, z *zone) error {
-		path, err := nftFile(ruleset, z)
-		if err == nil {
-			_, err = n.run(ctx, nil, "nft", "-f", path)
-		}
-		return err
+func statefulNftables(ctx context.Context, n *node, z *zone) error {
+	path, err := nftFile(z)
+	if err == nil {
+		_, err = n.run(ctx, nil, "nft", "-f", path)
 	}
+	return err
 }
 
 func iptablesWithIpset(ctx context.Context, n *node, z *zone) error {
@@ -167,42 +147,4 @@ func iptablesWithIpset(ctx context.Context, n *node, z *zone) error {
 	rules := fmt.Appendf(nil, iptablesRules, byFamily(z.family, "10.0.0.6", "fd00::6"))
 	_, err := n.run(ctx, rules, byFamily(z.family, "iptables-restore", "ip6tables-restore"))
 	return err
-}
-
-// xdpFilter gives the tool a BPF file system of its own, which lasts until the shell's input is closed.
-func xdpFilter(ctx context.Context, n *node, _ *zone) error {
-	script := fmt.Sprintf(`exec 2>&1
-mount -t bpf bpf /sys/fs/bpf
-xdp-filter load --features tcp,udp %s >/dev/null
-xdp-filter port --proto tcp %d
-xdp-filter port --proto udp %d
-echo ready
-read -r _ || true`, device, kubeletPort, overlayPort)
-	cmd := exec.CommandContext(ctx, "unshare", "--mount", "sh", "-ec", script)
-	input, err := cmd.StdinPipe()
-	if err != nil {
-		return err
-	}
-	output, outputEnd, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	n.keep(output)
-	cmd.Stdout = outputEnd
-	shell, err := n.Start(cmd)
-	_ = outputEnd.Close()
-	if err != nil {
-		return err
-	}
-	n.undo = append(n.undo, func() error {
-		_ = input.Close()
-		return shell.Wait()
-	})
-	var said []string
-	for lines := bufio.NewScanner(output); lines.Scan(); said = append(said, lines.Text()) {
-		if lines.Text() == "ready" {
-			return nil
-		}
-	}
-	return fmt.Errorf("xdp-filter, from xdp-tools, did not start: %s", strings.Join(said, "; "))
 }

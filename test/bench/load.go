@@ -25,27 +25,23 @@ const (
 	nftCommand   = "nft -f"
 	runningGuard = "a running loader"
 
-	wallTime     = "elapsed, ms"
-	cpuTime      = "CPU, ms"
-	peakMemory   = "peak memory, MiB"
-	mapMemory    = "fast-path maps, MiB"
-	firstLoad    = "first load, CPU ms"
-	changeBeside = "one member more beside the zone, CPU ms"
-	changeInside = "one member more in the zone, CPU ms"
-	noChange     = "no change, CPU ms"
+	wallTime   = "elapsed, ms"
+	cpuTime    = "CPU, ms"
+	peakMemory = "peak memory, MiB"
+	mapMemory  = "fast-path maps, MiB"
+	firstLoad  = "first load, CPU ms"
+	oneMore    = "one member more, CPU ms"
+	noChange   = "no change, CPU ms"
 )
-
-// elapsed names the same work by the clock on the wall.
-func elapsed(work string) string { return strings.Replace(work, "CPU", "elapsed", 1) }
 
 func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
 
 // measureLoads measures how long a zone takes to load and to change, and the memory for it.
 func (b *bench) measureLoads(ctx context.Context) error {
-	return b.eachZone(ctx, "load", b.families[:1], b.sizesOr(10_000, 100_000, 1_000_000), func(z *zone) error {
-		ruleset, err := nftFile(statefulRuleset, z)
+	return b.eachZone(ctx, "load", b.families[:1], b.sizesOr(1000, 100_000, 1_000_000), func(z *zone) error {
+		ruleset, err := nftFile(z)
 		// The larger the zone, the less the noise matters.
-		for round := 0; err == nil && round < min(b.rounds, 5, 1_000_000/z.size); round++ {
+		for round := 0; err == nil && round < min(b.rounds, 3, 1_000_000/z.size); round++ {
 			err = errors.Join(
 				b.timeCommand(ctx, z, nftCommand, "nft", "-f", ruleset),
 				b.timeCommand(ctx, z, applyCommand, b.command(z, "apply")...),
@@ -70,16 +66,14 @@ func (b *bench) timeCommand(ctx context.Context, z *zone, subject string, comman
 		if err != nil {
 			return err
 		}
-		b.figures.keepBest(figure{subject, wallTime, z.shape}, milliseconds(time.Since(start)))
-		b.figures.keepBest(figure{subject, cpuTime, z.shape}, milliseconds(state.UserTime()+state.SystemTime()))
+		b.figures.add(figure{subject, wallTime, z.shape}, milliseconds(time.Since(start)))
+		b.figures.add(figure{subject, cpuTime, z.shape}, milliseconds(state.UserTime()+state.SystemTime()))
 		text, err := os.ReadFile(report)
 		if err != nil {
 			return err
 		}
 		kibibytes, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64)
-		// For memory the worst run is the one that matters.
-		peak := figure{subject, peakMemory, z.shape}
-		b.figures[peak] = max(b.figures[peak], kibibytes/1024)
+		b.figures.add(figure{subject, peakMemory, z.shape}, kibibytes/1024)
 		return errors.Join(err, n.checkGuarded(z), os.RemoveAll(b.stateDir()))
 	})
 }
@@ -89,13 +83,10 @@ func (n *node) checkGuarded(z *zone) error {
 	const count = 1000
 	few := *z
 	few.outsiders = z.outsiders[:count]
-	for _, w := range workloads {
-		if w.name != udpFlood && w.name != allowed {
-			continue
-		}
+	for _, w := range []workload{outsidersUDP, membersUDP} {
 		frames, err := w.frames(&few, count)
 		if err == nil {
-			_, err = n.burst(w, z.family, frames, 0, count, !w.dropped)
+			_, err = n.receive(z.family, frames, 0, count, !w.dropped)
 		}
 		if err != nil {
 			return err
@@ -106,21 +97,17 @@ func (n *node) checkGuarded(z *zone) error {
 
 // timeChanges measures the loader alone, with both layers, as the daemon calls it.
 func (b *bench) timeChanges(n *node, z *zone) error {
-	newcomer := z.outsiders[poolSize-1].IP(z.family)
-	beside := withMembers(z.ruleset, "nodes", single(netip.MustParseAddr("10.0.0.77")))
-	inside := withMembers(beside, "measured", single(newcomer))
+	changed := withMember(z.ruleset, z.outsiders[poolSize-1].IP(z.family))
 	for _, step := range []struct {
 		work    string
 		ruleset *policy.Ruleset
-	}{{firstLoad, z.ruleset}, {changeBeside, beside}, {changeInside, inside}, {noChange, inside}} {
+	}{{firstLoad, z.ruleset}, {oneMore, changed}, {noChange, changed}} {
 		runtime.GC()
-		start := time.Now()
 		spent, err := cpuSpent(unix.CLOCK_PROCESS_CPUTIME_ID, func() error { return n.enforce(step.ruleset) })
 		if err != nil {
 			return fmt.Errorf("%s: %w", step.work, err)
 		}
-		b.figures.keepBest(figure{runningGuard, step.work, z.shape}, milliseconds(spent))
-		b.figures.keepBest(figure{runningGuard, elapsed(step.work), z.shape}, milliseconds(time.Since(start)))
+		b.figures.add(figure{runningGuard, step.work, z.shape}, milliseconds(spent))
 	}
 	maps, err := b.fastPathMaps(n)
 	var bytes uint64
@@ -132,16 +119,16 @@ func (b *bench) timeChanges(n *node, z *zone) error {
 		size, _ := info.Memlock()
 		bytes += size
 	}
-	b.figures[figure{runningGuard, mapMemory, z.shape}] = float64(bytes) / (1 << 20)
+	b.figures.add(figure{runningGuard, mapMemory, z.shape}, float64(bytes)/(1<<20))
 	return err
 }
 
 func single(ip netip.Addr) netip.Prefix { return netip.PrefixFrom(ip, ip.BitLen()) }
 
-func withMembers(rs *policy.Ruleset, source string, members ...netip.Prefix) *policy.Ruleset {
+func withMember(rs *policy.Ruleset, member netip.Addr) *policy.Ruleset {
 	changed := *rs
 	changed.IPSets = slices.Clone(rs.IPSets)
-	s := &changed.IPSets[slices.IndexFunc(rs.IPSets, func(s policy.IPSet) bool { return s.Name == source })]
-	s.Members = s.Members.Union(addrset.Of(members...))
+	s := &changed.IPSets[slices.IndexFunc(rs.IPSets, func(s policy.IPSet) bool { return s.Name == "measured" })]
+	s.Members = s.Members.Union(addrset.Of(single(member)))
 	return &changed
 }

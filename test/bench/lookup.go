@@ -155,7 +155,7 @@ func (b *bench) timeLookups(programs *ebpf.Collection, z *zone, work string, sou
 		} else if found != want {
 			return fmt.Errorf("%s found %d members, want %d", lookup.title, found, want)
 		}
-		b.figures.keepBest(figure{lookup.name, work, z.shape}, float64(spent)/poolSize)
+		b.figures.add(figure{lookup.name, work, z.shape}, float64(spent)/poolSize)
 	}
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -37,6 +38,7 @@ type part struct {
 
 var parts = []part{
 	{"packets", (*bench).measurePackets},
+	{"service", (*bench).measureService},
 	{"lookup", (*bench).measureLookups},
 	{"load", (*bench).measureLoads},
 	{"daemon", (*bench).measureDaemon},
@@ -51,7 +53,7 @@ type bench struct {
 	// sizes is nil for each part's own.
 	sizes           []int
 	rounds, packets int
-	window          time.Duration
+	turn, window    time.Duration
 	portguard       string
 	chart, page     string
 
@@ -83,15 +85,15 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 			return fmt.Errorf("%s: %w", p.name, err)
 		}
 	}
-	report := b.report(conditions)
-	if _, err := io.WriteString(out, report); err != nil {
+	headline := b.headline(conditions)
+	if _, err := io.WriteString(out, headline+b.details()); err != nil {
 		return err
 	}
 	if b.chart != "" {
 		err = os.WriteFile(b.chart, b.drawChart(), 0o644)
 	}
 	if b.page != "" {
-		err = errors.Join(err, updatePage(b.page, report))
+		err = errors.Join(err, updatePage(b.page, headline))
 	}
 	return err
 }
@@ -103,23 +105,24 @@ func parseFlags(args []string) (*bench, error) {
 	choose(flags, "guards", &b.guards, guards, func(g guard) string { return g.name })
 	choose(flags, "workloads", &b.workloads, workloads, func(w workload) string { return w.name })
 	choose(flags, "families", &b.families, addrset.Families[:], familyName)
-	choose(flags, "sizes", &b.sizes, []int{10, 1000, packedSize, 10_000, 100_000, wideSize, 1_000_000}, func(n int) string { return fmt.Sprint(n) })
+	choose(flags, "sizes", &b.sizes, []int{10, 1000, packedSize, 100_000, wideSize, 1_000_000}, strconv.Itoa)
 	b.sizes = nil
-	flags.IntVar(&b.rounds, "rounds", 12, "how often to measure each figure; the best counts")
-	flags.IntVar(&b.packets, "packets", 8192, "packets in one round")
-	flags.DurationVar(&b.window, "window", 15*time.Second, "how long to watch the daemon, idle and then flooded")
+	flags.IntVar(&b.rounds, "rounds", 61, "how often to measure a packet's cost; slower parts take fewer")
+	flags.IntVar(&b.packets, "packets", 4000, "packets in one round")
+	flags.DurationVar(&b.turn, "turn", 100*time.Millisecond, "how long one round of requests or of bulk TCP lasts")
+	flags.DurationVar(&b.window, "window", 10*time.Second, "how long to watch the daemon, idle and then flooded")
 	flags.StringVar(&b.portguard, "portguard", "bin/portguard", "the binary, for the parts load and daemon")
 	flags.StringVar(&b.chart, "chart", "", "draw the chart in this SVG `file`")
-	flags.StringVar(&b.page, "page", "", "replace the figures in this Markdown `file`")
-	quick := flags.Bool("quick", false, "a rough pass: 5 rounds, a 3 s window, and sizes 1000 and 100000 unless given")
+	flags.StringVar(&b.page, "page", "", "replace the ratios in this Markdown `file`")
+	quick := flags.Bool("quick", false, "a rough pass: 9 rounds, a 3 s window, and size 1000 unless given")
 	if err := flags.Parse(args); err != nil {
 		return nil, err
 	}
-	if flags.NArg() > 0 || b.rounds < 1 || b.packets < 1 || b.packets > poolSize || b.window <= 0 {
-		return nil, fmt.Errorf("want only flags, with -rounds and -window above zero and -packets from 1 to %d; see -h", poolSize)
+	if flags.NArg() > 0 || b.rounds < 1 || b.packets < 1 || b.packets > poolSize || b.turn <= 0 || b.window <= 0 {
+		return nil, fmt.Errorf("want only flags, with -rounds, -turn and -window above zero and -packets from 1 to %d; see -h", poolSize)
 	}
 	if *quick {
-		b.rounds, b.window, b.sizes = 5, 3*time.Second, b.sizesOr(1000, 100_000)
+		b.rounds, b.window, b.sizes = 9, 3*time.Second, b.sizesOr(1000)
 	}
 	return b, nil
 }

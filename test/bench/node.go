@@ -33,10 +33,11 @@ var (
 // and handles each packet in the thread that writes it.
 type node struct {
 	*lab.Namespace
-	// tap has one queue, which both cores share. With more it would keep a table of flows, at a great cost.
-	tap   *lab.Tap
-	guard *loader.Guard
-	undo  []func() error
+	tap *lab.Tap
+	// sockets holds a UDP socket for each port of the workloads.
+	sockets map[uint16]*net.UDPConn
+	guard   *loader.Guard
+	undo    []func() error
 }
 
 // withNode gives use a new node, and removes it afterwards.
@@ -48,12 +49,29 @@ func (b *bench) withNode(use func(*node) error) error {
 	return errors.Join(use(n), n.close())
 }
 
+// withGuarded gives use a node under each guard, once prepare has seen it, and removes them afterwards.
+func (b *bench) withGuarded(ctx context.Context, z *zone, guards []guard, prepare func(*node) error, use func([]*node) error) (err error) {
+	var nodes []*node
+	for _, g := range guards {
+		n, failed := b.newNode()
+		if failed != nil {
+			return failed
+		}
+		defer func() { err = errors.Join(err, n.close()) }()
+		if err := errors.Join(prepare(n), g.install(ctx, n, z)); err != nil {
+			return fmt.Errorf("%s: %w", g.title, err)
+		}
+		nodes = append(nodes, n)
+	}
+	return use(nodes)
+}
+
 func (b *bench) newNode() (*node, error) {
 	ns, err := lab.NewNamespace()
 	if err != nil {
 		return nil, err
 	}
-	n := &node{Namespace: ns, undo: []func() error{ns.Close}}
+	n := &node{Namespace: ns, sockets: map[uint16]*net.UDPConn{}, undo: []func() error{ns.Close}}
 	if err := n.setUp(b.bpffs); err != nil {
 		return nil, errors.Join(err, n.close())
 	}
@@ -84,6 +102,7 @@ func (n *node) setUp(bpffs string) (err error) {
 			return err
 		}
 		n.keep(socket)
+		n.sockets[port] = socket
 	}
 	if n.guard, err = lab.Get(n.Namespace, func() (*loader.Guard, error) { return loader.New(bpffs) }); err == nil {
 		n.undo = append(n.undo, n.guard.Close, n.guard.Remove)
@@ -120,7 +139,7 @@ func (n *node) run(ctx context.Context, input []byte, command ...string) (*os.Pr
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = bytes.NewReader(input), &output, &output
 	err := n.Run(cmd)
 	if errors.Is(err, exec.ErrNotFound) {
-		return nil, fmt.Errorf("%w: install nftables, iptables, ipset, xdp-tools and time, or choose with -guards and -parts", err)
+		return nil, fmt.Errorf("%w: install nftables, iptables, ipset and time, or choose with -guards and -parts", err)
 	} else if err != nil {
 		return nil, fmt.Errorf("%s: %w: %.500s", strings.Join(command, " "), err, &output)
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"regexp"
 	"runtime"
@@ -26,17 +27,19 @@ func describeMachine() string {
 		runtime.GOARCH, find("/proc/loadavg", `^(\S+)`))
 }
 
-// report returns every figure as Markdown.
-func (b *bench) report(conditions string) string {
+// headline returns the ratios, as Markdown.
+func (b *bench) headline(conditions string) string {
 	var judged [][]string
 	for _, t := range targets {
 		if line := t.judge(b.figures); line != nil {
 			judged = append(judged, line)
 		}
 	}
-	text := fmt.Sprintf("%s Best of %d rounds of %s packets.\n", conditions, b.rounds, withCommas(b.packets)) +
-		table("Targets", []string{"work", "target", "worst measured", "with the zone", "result"}, judged)
+	return conditions + "\n" + table("", []string{"work", "against", "ratio", "target"}, judged)
+}
 
+// details returns the median of every figure, as Markdown.
+func (b *bench) details() (text string) {
 	var subjects []row
 	for _, g := range guards {
 		subjects = append(subjects, row{g.name, g.title})
@@ -44,19 +47,20 @@ func (b *bench) report(conditions string) string {
 	for _, w := range workloads {
 		text += b.byZone(w.title+": ns for each packet", w.name, subjects)
 	}
+	for _, f := range floods {
+		text += b.byZone(f.requests(), f.requests(), subjects) + b.byZone(f.latency(), f.latency(), subjects)
+	}
+	text += b.byZone(bulkIn, bulkIn, subjects) + b.byZone(bulkOut, bulkOut, subjects)
 	text += b.byZone("Source lookup alone: ns to find a member", findMember, lookups)
 	text += b.byZone("Source lookup alone: ns to miss an outsider", missOutsider, lookups)
 	text += b.byWork("Loading", []figure{
 		{subject: applyCommand, work: wallTime}, {subject: nftCommand, work: wallTime},
 		{subject: applyCommand, work: cpuTime}, {subject: nftCommand, work: cpuTime},
 		{subject: applyCommand, work: peakMemory}, {subject: nftCommand, work: peakMemory},
-		{subject: runningGuard, work: firstLoad}, {subject: runningGuard, work: changeBeside},
-		{subject: runningGuard, work: changeInside}, {subject: runningGuard, work: noChange},
-		{subject: runningGuard, work: elapsed(firstLoad)}, {subject: runningGuard, work: elapsed(changeBeside)},
-		{subject: runningGuard, work: mapMemory},
+		{subject: runningGuard, work: firstLoad}, {subject: runningGuard, work: oneMore},
+		{subject: runningGuard, work: noChange}, {subject: runningGuard, work: mapMemory},
 	})
-	text += b.byWork("The daemon", []figure{{subject: daemon, work: startUp}, {subject: daemon, work: edited}})
-	return text
+	return text + b.byWork("The daemon", []figure{{subject: daemon, work: idle}, {subject: daemon, work: flooded}})
 }
 
 func (b *bench) byZone(title, work string, subjects []row) string {
@@ -81,23 +85,23 @@ func (b *bench) grid(title, work string, rows int, rowAt func(int) (string, figu
 		label, name := rowAt(i)
 		line := []string{label}
 		for _, name.shape = range shapes {
-			if value, ok := b.figures[name]; ok {
-				line = append(line, amount(value))
+			if values, ok := b.figures[name]; ok {
+				line = append(line, amount(median(values)))
 			}
 		}
 		if len(line) > 1 {
 			lines = append(lines, line)
 		}
 	}
-	return table(title, header, lines)
+	return table("\n### "+title+"\n", header, lines)
 }
 
-func table(title string, header []string, lines [][]string) string {
+func table(heading string, header []string, lines [][]string) string {
 	if len(lines) == 0 {
 		return ""
 	}
 	var text strings.Builder
-	fmt.Fprintf(&text, "\n### %s\n\n", title)
+	text.WriteString(heading + "\n")
 	for _, cells := range slices.Concat([][]string{header, slices.Repeat([]string{"---"}, len(header))}, lines) {
 		fmt.Fprintf(&text, "| %s |\n", strings.Join(cells, " | "))
 	}
@@ -121,4 +125,19 @@ func updatePage(path, report string) error {
 		return fmt.Errorf("%s lacks the lines %q and %q", path, figuresBegin, figuresEnd)
 	}
 	return os.WriteFile(path, []byte(before+figuresBegin+"\n"+report+"\n"+figuresEnd+after), 0o644)
+}
+
+// amount spells a figure with the digits that mean something.
+func amount(value float64) string {
+	if value < 100 {
+		return fmt.Sprintf("%.3g", value)
+	}
+	return withCommas(int(math.Round(value)))
+}
+
+func withCommas(n int) string {
+	if n < 1000 {
+		return fmt.Sprint(n)
+	}
+	return fmt.Sprintf("%s,%03d", withCommas(n/1000), n%1000)
 }

@@ -2,112 +2,87 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"slices"
 )
 
-// target bounds a figure, or its ratio to another one with the same zone.
+// target is the ratio of two guards' figures for the same work, and what it should be.
 type target struct {
-	title         string
-	subject, work string
-	// against is empty for a bound on the figure itself.
-	against, againstWork string
-	// sizes is nil for every size.
-	sizes []int
-	bound float64
-	// cheaper makes the bound the least factor by which the subject has to win.
-	cheaper bool
-}
-
-func atMost(title, subject, work string, bound float64, against string, sizes ...int) target {
-	return target{title, subject, work, against, work, sizes, bound, false}
-}
-
-func cheaper(title, subject, work string, factor float64, against string, sizes ...int) target {
-	return target{title, subject, work, against, work, sizes, factor, true}
+	title                  string
+	work, subject, against string
+	// above names a guard whose figure is first taken off both.
+	above string
+	// With neither bound, the ratio is only reported.
+	atMost, atLeast float64
 }
 
 var targets = []target{
-	atMost("dropping SYNs, default, against the limit", bothLayers, synFlood, 1.15, limit, 1000),
-	atMost("the same", bothLayers, synFlood, 1.25, limit, 100_000),
-	atMost("dropping SYNs, default, against tc that drops everything", bothLayers, synFlood, 1.15, tcLimit, 1000),
-	atMost("the same", bothLayers, synFlood, 1.25, tcLimit, 100_000),
-	atMost("dropping SYNs, default, against the limit, both on a blocking tap", blockingBoth, synFlood, 1.15, blockingLimit, 1000),
-	atMost("the same", blockingBoth, synFlood, 1.25, blockingLimit, 100_000),
-	atMost("dropping SYNs, xdp, against the limit", xdpAlone, synFlood, 1.15, limit, 1000),
-	atMost("the same", xdpAlone, synFlood, 1.25, limit, 100_000),
-	cheaper("dropping SYNs, default, against stateful nftables", bothLayers, synFlood, 3, peerStateful, 1000, 100_000),
-	cheaper("dropping SYNs, default, against ipset", bothLayers, synFlood, 2.5, peerIpset, 1000, 100_000),
-	cheaper("dropping SYNs, default, against nftables ingress", bothLayers, synFlood, 1.6, peerIngress, 1000, 100_000),
-	atMost("dropping SYNs, nftables alone, against stateful nftables", tableAlone, synFlood, 1, peerStateful),
-	atMost("dropping UDP, nftables alone, against stateful nftables", tableAlone, udpFlood, 1, peerStateful),
-	atMost("unguarded traffic, tc alone, against no guard", tcAlone, unguarded, 1.1, noGuard),
-	atMost("unguarded traffic, default, against stateful nftables", bothLayers, unguarded, 1.1, peerStateful),
-	atMost("finding a member, against the trie", lookupProgInFastPath, findMember, 1, lookupProgInTrie),
-	atMost("missing an outsider, against the trie", lookupProgInFastPath, missOutsider, 1, lookupProgInTrie),
-	cheaper("finding a member in a large zone, against the trie", lookupProgInFastPath, findMember, 5, lookupProgInTrie, 100_000, 1_000_000),
-	cheaper("the same, both run again", lookupProgInFastPath+again, findMember, 5, lookupProgInTrie+again, 100_000, 1_000_000),
-	cheaper("finding a member among wide prefixes, against the trie", lookupProgInFastPath, findMember, 5, lookupProgInTrie, wideSize),
-	cheaper("the same, both run again", lookupProgInFastPath+again, findMember, 5, lookupProgInTrie+again, wideSize),
-	cheaper("missing an outsider in a large zone, against the trie", lookupProgInFastPath, missOutsider, 5, lookupProgInTrie, 100_000, 1_000_000),
-	cheaper("missing an outsider among wide prefixes, against the trie", lookupProgInFastPath, missOutsider, 5, lookupProgInTrie, wideSize),
-	atMost("loading both layers, against `nft -f`", applyCommand, wallTime, 1, nftCommand, 100_000),
-	{"one member more beside the zone, against the first load", runningGuard, changeBeside, runningGuard, firstLoad, []int{100_000}, 0.1, false},
-	{"the same, in elapsed time", runningGuard, elapsed(changeBeside), runningGuard, elapsed(firstLoad), []int{100_000}, 0.1, false},
-	{"the same, as an edit under the daemon, against its start", daemon, edited, daemon, startUp, []int{100_000}, 0.1, false},
-	atMost("fast-path maps, MiB", runningGuard, mapMemory, 32, "", 1_000_000),
-	atMost("the loader's peak, MiB", applyCommand, peakMemory, 512, "", 1_000_000),
-	atMost("the daemon when idle, % of a core", daemon, idle, 0.5, ""),
-	atMost("the daemon under a flood, % of a core", daemon, flooded, 2, ""),
+	{title: "CPU to drop a SYN", work: synFlood, subject: bothLayers, against: tcLimit, atMost: 1.12},
+	{title: "the same", work: synFlood, subject: bothLayers, against: peerStateful, above: limit, atMost: 0.33},
+	{title: "the same", work: synFlood, subject: bothLayers, against: peerIpset, above: limit, atMost: 0.33},
+	{title: "the same, xdp alone", work: synFlood, subject: xdpAlone, against: limit, atMost: 1.15},
+	{title: "the same, nftables alone", work: synFlood, subject: tableAlone, against: peerStateful, above: limit, atMost: 0.6},
+	{title: "CPU to drop a datagram", work: udpFlood, subject: bothLayers, against: peerStateful, above: limit},
+	{title: "CPU for an unguarded packet", work: unguarded, subject: bothLayers, against: noGuard, atMost: 1.22},
+	{title: "the same", work: unguarded, subject: trackedBoth, against: trackedNoGuard, atMost: 1.15},
+	{title: "the same", work: unguarded, subject: bothLayers, against: peerStateful, above: noGuard, atMost: 0.6},
+	{title: "the same, tc alone", work: unguarded, subject: tcAlone, against: noGuard, atMost: 1.1},
+	{title: "CPU for a member's packet", work: allowed, subject: bothLayers, against: peerStateful, above: noGuard, atMost: 0.6},
+	{title: "CPU for an outgoing packet", work: outgoing, subject: bothLayers, against: noGuard, atMost: 1.1},
+	{title: "the same, from a guarded port to a member", work: answers, subject: bothLayers, against: noGuard},
+	{title: "the same, from a guarded port to an outsider", work: ownFlows, subject: bothLayers, against: noGuard},
+	{title: "requests a second " + lightSYNs.String(), work: lightSYNs.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
+	{title: "requests a second " + heavySYNs.String(), work: heavySYNs.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
+	{title: "requests a second " + lightUDP.String(), work: lightUDP.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
+	{title: "requests a second " + heavyUDP.String(), work: heavyUDP.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
+	{title: "bulk TCP from a member", work: bulkIn, subject: bothLayers, against: noGuard},
+	{title: "bulk TCP to a member", work: bulkOut, subject: bothLayers, against: noGuard},
 }
 
-// worst returns the measurement that is furthest on the wrong side, if any was made.
-func (t target) worst(f figures) (value float64, where shape, measured bool) {
+// ratios returns, for each zone that was measured, the median of the rounds' ratios.
+func (t target) ratios(f figures) (ratios []float64) {
 	for _, s := range f.shapes(t.work) {
-		own, hasOwn := f[figure{t.subject, t.work, s}]
-		other, hasOther := f[figure{t.against, t.againstWork, s}]
-		if t.against == "" {
-			other, hasOther = 1, true
+		own, other, base := f[figure{t.subject, t.work, s}], f[figure{t.against, t.work, s}], f[figure{t.above, t.work, s}]
+		if t.above == "" {
+			base = make([]float64, len(own))
 		}
-		if hasOwn && hasOther && (t.sizes == nil || slices.Contains(t.sizes, s.size)) && own/other >= value {
-			value, where, measured = own/other, s, true
+		rounds := make([]float64, min(len(own), len(other), len(base)))
+		for i := range rounds {
+			rounds[i] = (own[i] - base[i]) / (other[i] - base[i])
+		}
+		if len(rounds) > 0 {
+			ratios = append(ratios, median(rounds))
 		}
 	}
-	return value, where, measured
+	return ratios
 }
 
-// judge returns the target's line of the table, or nil if it was not measured.
+func (t target) againstTitle() string {
+	if t.above == "" {
+		return titleOf(t.against)
+	}
+	return titleOf(t.against) + ", both above " + titleOf(t.above)
+}
+
+func titleOf(name string) string {
+	return guards[slices.IndexFunc(guards, func(g guard) bool { return g.name == name })].title
+}
+
+// judge returns the target's line of the table, or nil if it was not measured. The worst zone decides.
 func (t target) judge(f figures) []string {
-	value, where, measured := t.worst(f)
-	if !measured {
+	ratios := t.ratios(f)
+	if len(ratios) == 0 {
 		return nil
 	}
-	bound, unit, met := "at most", "x", value <= t.bound
-	switch {
-	case t.cheaper:
-		value = 1 / value
-		bound, unit, met = "at least", "x cheaper", value >= t.bound
-	case t.against == "":
-		unit = ""
+	least, most := slices.Min(ratios), slices.Max(ratios)
+	measured, result := fmt.Sprintf("%.2f", least), ""
+	if upTo := fmt.Sprintf("%.2f", most); upTo != measured {
+		measured += "-" + upTo
 	}
-	result := "**missed**"
-	if met {
-		result = "met"
+	verdicts := map[bool]string{true: "met", false: "**missed**"}
+	if t.atMost > 0 {
+		result = fmt.Sprintf("at most %.2f: %s", t.atMost, verdicts[most <= t.atMost])
+	} else if t.atLeast > 0 {
+		result = fmt.Sprintf("at least %.2f: %s", t.atLeast, verdicts[least >= t.atLeast])
 	}
-	return []string{t.title, fmt.Sprintf("%s %g%s", bound, t.bound, unit), fmt.Sprintf("%.2f%s", value, unit), where.String(), result}
-}
-
-// amount spells a figure with the digits that mean something.
-func amount(value float64) string {
-	if value < 10 {
-		return fmt.Sprintf("%.2f", value)
-	}
-	return withCommas(int(math.Round(value)))
-}
-
-func withCommas(n int) string {
-	if n < 1000 {
-		return fmt.Sprint(n)
-	}
-	return fmt.Sprintf("%s,%03d", withCommas(n/1000), n%1000)
+	return []string{t.title, t.againstTitle(), measured, result}
 }

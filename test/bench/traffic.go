@@ -1,19 +1,20 @@
 package main
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"net"
 	"slices"
+	"syscall"
 	"time"
 	"unsafe"
 
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/addrset"
-	"portguard/internal/lab"
 )
 
 // The workloads' names.
@@ -22,35 +23,48 @@ const (
 	udpFlood  = "udp"
 	allowed   = "members"
 	unguarded = "unguarded"
-	bothCores = "two-cores"
+	outgoing  = "outgoing"
+	answers   = "answers"
+	ownFlows  = "own-flows"
 )
 
 // workload is a kind of traffic.
 type workload struct {
 	name, title string
-	port        uint16
-	dropped     bool
-	cores       int
+	// port is the node's.
+	port                     uint16
+	members, dropped, leaves bool
 }
 
-var workloads = []workload{
-	{synFlood, "Outsiders' SYNs, dropped", kubeletPort, true, 1},
-	{udpFlood, "Outsiders' UDP, dropped", overlayPort, true, 1},
-	{allowed, "Members' UDP to a guarded port, delivered", overlayPort, false, 1},
-	{unguarded, "UDP to an unguarded port, delivered", openPort, false, 1},
-	{bothCores, "Outsiders' SYNs on two cores at once, dropped", kubeletPort, true, 2},
+var (
+	outsidersSYNs = workload{name: synFlood, title: "Outsiders' SYNs, dropped", port: kubeletPort, dropped: true}
+	outsidersUDP  = workload{name: udpFlood, title: "Outsiders' UDP, dropped", port: overlayPort, dropped: true}
+	membersUDP    = workload{name: allowed, title: "Members' UDP to a guarded port", port: overlayPort, members: true}
+
+	workloads = []workload{
+		outsidersSYNs, outsidersUDP, membersUDP,
+		{name: unguarded, title: "UDP to an unguarded port", port: openPort},
+		{name: outgoing, title: "UDP from an unguarded port", port: openPort, leaves: true},
+		{name: answers, title: "UDP from a guarded port to members", port: overlayPort, members: true, leaves: true},
+		{name: ownFlows, title: "UDP from a guarded port to outsiders", port: overlayPort, leaves: true},
+	}
+)
+
+// peers returns the other end of each packet. What passes has only one round's worth,
+// so that every round but the first finds its flows known.
+func (w workload) peers(z *zone, perRound int) []addrset.Addr {
+	switch {
+	case w.dropped:
+		return z.outsiders
+	case w.members:
+		return z.someMembers[:perRound]
+	}
+	return z.outsiders[:perRound]
 }
 
-// frames returns the workload's frames, each from another source.
-// What is delivered has only one round's worth, so that every round but the first finds its flows in conntrack.
+// frames returns what the peers send.
 func (w workload) frames(z *zone, perRound int) ([][]byte, error) {
-	sources := z.outsiders
-	if w.name == allowed {
-		sources = z.someMembers
-	}
-	if !w.dropped {
-		sources = sources[:perRound]
-	}
+	sources := w.peers(z, perRound)
 	frames := make([][]byte, len(sources))
 	buffer := gopacket.NewSerializeBuffer()
 	for i, source := range sources {
@@ -69,7 +83,7 @@ func (w workload) serialize(buffer gopacket.SerializeBuffer, z *zone, source add
 		SetNetworkLayerForChecksum(gopacket.NetworkLayer) error
 	} = &layers.UDP{SrcPort: sourcePort, DstPort: layers.UDPPort(w.port)}
 	protocol, headers := layers.IPProtocolUDP, byFamily(z.family, 14+20+8, 14+40+8)
-	if w.port == kubeletPort || w.port == etcdPort {
+	if w.port == kubeletPort {
 		transport = &layers.TCP{SrcPort: sourcePort, DstPort: layers.TCPPort(w.port), SYN: true, Window: 65535}
 		protocol, headers = layers.IPProtocolTCP, headers+12
 	}
@@ -89,56 +103,94 @@ func (w workload) serialize(buffer gopacket.SerializeBuffer, z *zone, source add
 		ethernet, network, transport, gopacket.Payload(make([]byte, frameSize-headers)))
 }
 
-// send writes count frames, from first on and round again, and returns the CPU time that the thread spent.
-func send(tap *lab.Tap, frames [][]byte, first, count int) (spent time.Duration, err error) {
-	raw, err := tap.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	if closed := raw.Control(func(fd uintptr) {
-		spent, err = cpuSpent(unix.CLOCK_THREAD_CPUTIME_ID, func() error {
-			for i := range count {
-				// A raw call keeps Go's scheduler out of the figure. The write never waits.
-				frame := frames[(first+i)%len(frames)]
-				if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, fd, uintptr(unsafe.Pointer(&frame[0])), uintptr(len(frame))); errno != 0 {
-					return errno
-				}
+// inject writes count frames to the tap, from first on and round again.
+func (n *node) inject(frames [][]byte, first, count int) error {
+	return rawly(n.tap, func(fd uintptr) error {
+		for i := range count {
+			frame := frames[(first+i)%len(frames)]
+			if _, _, errno := unix.RawSyscall(unix.SYS_WRITE, fd, uintptr(unsafe.Pointer(&frame[0])), uintptr(len(frame))); errno != 0 {
+				return errno
 			}
-			return nil
-		})
-	}); closed != nil {
-		return 0, closed
-	}
-	return spent, err
+		}
+		return nil
+	})
 }
 
-// burst sends count frames on each of the workload's cores, checks that all or none were delivered,
-// and returns the nanoseconds of CPU for one.
-func (n *node) burst(w workload, f addrset.Family, frames [][]byte, first, count int, deliver bool) (float64, error) {
+// rawly lends out a descriptor, for calls that never wait. That keeps Go's scheduler out of a figure.
+func rawly(file syscall.Conn, use func(fd uintptr) error) error {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	closed := raw.Control(func(fd uintptr) { err = use(fd) })
+	return errors.Join(closed, err)
+}
+
+// receive injects count frames, checks that all or none were delivered, and returns the nanoseconds of CPU for one.
+func (n *node) receive(f addrset.Family, frames [][]byte, first, count int, deliver bool) (float64, error) {
 	before, err := n.delivered(f)
 	if err != nil {
 		return 0, err
 	}
-	var spent [2]time.Duration
-	var senders errgroup.Group
-	for core := range w.cores {
-		senders.Go(func() error {
-			return onCore(core, w.cores, func() (err error) {
-				spent[core], err = send(n.tap, frames, first+core*len(frames)/2, count)
-				return err
-			})
-		})
-	}
-	if err := senders.Wait(); err != nil {
+	spent, err := cpuSpent(unix.CLOCK_THREAD_CPUTIME_ID, func() error { return n.inject(frames, first, count) })
+	if err != nil {
 		return 0, err
 	}
-	sent, want := count*w.cores, 0
+	want := 0
 	if deliver {
-		want = sent
+		want = count
 	}
 	after, err := n.delivered(f)
 	if err == nil && after-before != want {
-		err = fmt.Errorf("wrong verdicts: %d of %d packets were delivered, want %d", after-before, sent, want)
+		err = fmt.Errorf("wrong verdicts: %d of %d packets were delivered, want %d", after-before, count, want)
 	}
-	return float64(spent[0]+spent[1]) / float64(sent), err
+	return float64(spent) / float64(count), err
+}
+
+// transmit sends a datagram to each peer, checks that all left, and returns the nanoseconds of CPU for one.
+func (n *node) transmit(f addrset.Family, port uint16, peers []addrset.Addr) (float64, error) {
+	// No peer sends from this port, so these flows let none of the other workloads in.
+	const peerPort = 53
+	destinations := make([]unix.SockaddrInet6, len(peers))
+	for i, peer := range peers {
+		destinations[i] = unix.SockaddrInet6{Addr: peer.IP(f).As16(), Port: peerPort}
+	}
+	payload := []byte("thirty-two bytes sent by a node.")
+	n.drain(nil)
+	var total time.Duration
+	// The tap is emptied often, as a NIC would be: a long queue would push the packets out of the cache.
+	for batch := range slices.Chunk(destinations, 100) {
+		spent, err := cpuSpent(unix.CLOCK_THREAD_CPUTIME_ID, func() error {
+			return rawly(n.sockets[port], func(fd uintptr) (err error) {
+				for i := 0; i < len(batch) && err == nil; i++ {
+					err = unix.Sendto(int(fd), payload, 0, &batch[i])
+				}
+				return err
+			})
+		})
+		if err != nil {
+			return 0, err
+		}
+		if left := n.drain(payload); left != len(batch) {
+			return 0, fmt.Errorf("wrong verdicts: %d of %d packets left", left, len(batch))
+		}
+		total += spent
+	}
+	return float64(total) / float64(len(peers)), nil
+}
+
+// drain reads what the node has sent, and counts the frames that end in payload.
+func (n *node) drain(payload []byte) (count int) {
+	_ = rawly(n.tap, func(fd uintptr) error {
+		for frame := make([]byte, 2048); ; {
+			size, err := unix.Read(int(fd), frame)
+			if err != nil {
+				return err
+			}
+			if bytes.HasSuffix(frame[:size], payload) {
+				count++
+			}
+		}
+	})
+	return count
 }
