@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/btf"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/addrset"
@@ -105,13 +106,8 @@ func loadLookups(z *zone, built map[string]*ebpf.Map) (*ebpf.Collection, error) 
 			declared.MaxEntries, declared.Flags, shared[name] = m.MaxEntries(), m.Flags(), m
 		}
 	}
-	// Both objects have the settings at the same place among their constants.
-	constants, err := built[".rodata"].LookupBytes(uint32(0))
-	if err != nil {
-		return nil, err
-	}
-	settings := spec.Variables[lookupVarSettings]
-	if err := settings.Set(constants[settings.Offset:][:settings.Size()]); err != nil {
+	settings, err := constantIn(built[".rodata"], lookupVarSettings)
+	if err := errors.Join(err, spec.Variables[lookupVarSettings].Set(settings)); err != nil {
 		return nil, err
 	}
 	spec.Maps[lookupMapTrie].KeySize = 4 + byFamily[uint32](z.family, 4, 16)
@@ -130,6 +126,30 @@ func loadLookups(z *zone, built map[string]*ebpf.Map) (*ebpf.Collection, error) 
 		}
 	}
 	return programs, nil
+}
+
+// constantIn reads one of a loaded program's constants.
+func constantIn(rodata *ebpf.Map, name string) ([]byte, error) {
+	handle, err := rodata.Handle()
+	if err != nil {
+		return nil, err
+	}
+	defer handle.Close()
+	types, err := handle.Spec(nil)
+	if err != nil {
+		return nil, err
+	}
+	var section *btf.Datasec
+	constants, err := rodata.LookupBytes(uint32(0))
+	if err := errors.Join(err, types.TypeByName(".rodata", &section)); err != nil {
+		return nil, err
+	}
+	for _, v := range section.Vars {
+		if v.Type.TypeName() == name {
+			return constants[v.Offset:][:v.Size], nil
+		}
+	}
+	return nil, fmt.Errorf("the program has no constant %q", name)
 }
 
 func (b *bench) timeLookups(programs *ebpf.Collection, z *zone, work string, sources []addrset.Addr) error {
