@@ -72,6 +72,17 @@ func TestWellKnownZonesFromTheFile(t *testing.T) {
 	}
 }
 
+func TestListedPodsNeedNoRange(t *testing.T) {
+	const keys = "kubernetes: {enabled: true}" + onePortPerZone
+	facts := policytest.KnownCluster()
+	facts.Zones[policy.ZonePods] = policytest.Prefixes()
+	policytest.WantVerdicts(t, policytest.CompileKeys(t, keys, facts), "audit 10.64.0.9 1", "audit 10.64.0.9 4")
+	facts.PodsListed = true
+	policytest.WantVerdicts(t, policytest.CompileKeys(t, keys, facts), "drop 10.64.0.9 1", "drop 10.64.0.9 4")
+	facts.PodAddresses = policytest.Prefixes("10.64.0.9/32")
+	policytest.WantVerdicts(t, policytest.CompileKeys(t, keys, facts), "pass 10.64.0.9 1", "pass 10.64.0.9 4", "drop 10.64.0.9 2", "drop 10.64.0.8 4")
+}
+
 func TestKubernetesAddsToTheFile(t *testing.T) {
 	rs := policytest.CompileKeys(t, `
 kubernetes: true

@@ -11,6 +11,16 @@ type Facts struct {
 	// FromNodes holds the addresses of the Nodes that match each selector, keyed by its text.
 	// A missing key means not known yet.
 	FromNodes map[string][]netip.Prefix `json:"fromNodes,omitempty"`
+	// FromPods holds the addresses of the pods that match each PodSelector, and PodHosts those of the Nodes
+	// that run them, host-network pods included. Both are keyed by its text. A missing key means not known yet.
+	FromPods map[string][]netip.Prefix `json:"fromPods,omitempty"`
+	PodHosts map[string][]netip.Prefix `json:"podHosts,omitempty"`
+	// PodAddresses holds the pods that lie outside the ranges in Zones, sorted. They are members of pods too.
+	PodAddresses []netip.Prefix `json:"podAddresses,omitempty"`
+	// PodsListed is set if every pod of the cluster was looked at, so that pods is known even with no range.
+	PodsListed bool `json:"podsListed,omitempty"`
+	// Unmatched holds the texts of the fromNodes and onNodes selectors that are known to match no Node, sorted.
+	Unmatched []string `json:"unmatched,omitempty"`
 	// Labels holds this node's labels, if LabelsKnown.
 	Labels      map[string]string `json:"labels,omitempty"`
 	LabelsKnown bool              `json:"labelsKnown,omitempty"`

@@ -3,6 +3,8 @@
 package policy
 
 import (
+	"cmp"
+	"fmt"
 	"slices"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -51,6 +53,19 @@ type ZoneSpec struct {
 	Except    addrset.Set
 	Via       []string
 	FromNodes string
+	// FromPods is nil if the zone picks no pods.
+	FromPods *PodSelector
+}
+
+// PodSelector picks pods by their namespace's labels and by their own. An empty selector picks all.
+type PodSelector struct {
+	Namespaces string `json:"namespaces,omitempty"`
+	Pods       string `json:"pods,omitempty"`
+}
+
+// String returns the key of Facts.FromPods and Facts.PodHosts, and so must never change.
+func (s PodSelector) String() string {
+	return fmt.Sprintf("{namespaces: %q, pods: %q}", s.Namespaces, s.Pods)
 }
 
 // RuleSpec is a rule as the file or a profile defines it.
@@ -85,5 +100,17 @@ func (p *Policy) NodeSelectors() []string {
 		}
 	}
 	slices.Sort(selectors)
+	return slices.Compact(selectors)
+}
+
+// PodSelectors returns the zones' fromPods selectors, sorted.
+func (p *Policy) PodSelectors() []PodSelector {
+	var selectors []PodSelector
+	for _, z := range p.Zones {
+		if z.FromPods != nil {
+			selectors = append(selectors, *z.FromPods)
+		}
+	}
+	slices.SortFunc(selectors, func(a, b PodSelector) int { return cmp.Compare(a.String(), b.String()) })
 	return slices.Compact(selectors)
 }

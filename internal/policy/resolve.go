@@ -65,7 +65,7 @@ func (r *resolver) zone(name string) *ZoneSpec {
 
 // given reports whether the file or the API gives the zone, so that it takes no default.
 func (r *resolver) given(name string) bool {
-	return r.zone(name).Listed || len(r.facts.Zones[name]) > 0
+	return r.zone(name).Listed || len(r.facts.Zones[name]) > 0 || name == ZonePods && r.facts.PodsListed
 }
 
 // allowed returns everyone whom a rule lets in.
@@ -108,6 +108,9 @@ func (r *resolver) own(name string) resolution {
 	}
 	if apiFills {
 		prefixes, known = slices.Concat(prefixes, r.facts.Zones[name]), known && r.hasListed(name)
+	}
+	if name == ZonePods {
+		prefixes = slices.Concat(prefixes, r.facts.PodAddresses)
 	}
 	if !known {
 		own.missing = []string{name}
