@@ -6,16 +6,16 @@
 // without CAP_PERFMON a verifier follows mispredicted branches past a loop's end until it gives up.
 #pragma once
 
-#include "parse.h"
-#include "reply.h"
-#include "report.h"
+#include "flows.h"
+#include "forged.h"
 #include "ipsets.h"
+#include "parse.h"
+#include "report.h"
 #include "tables.h"
 
 #define RULES_PER_GROUP 16 // two short loops unroll to less code than one long one
 
-// Returns the rule's index plus one, or zero.
-static __always_inline __u8 rule_number_for(const struct packet *packet)
+static __always_inline const struct rule *rule_for(const struct packet *packet)
 {
 	__u32 place = bpf_ntohs(packet->destination_port);
 	if (packet->protocol == IPPROTO_TCP)
@@ -28,7 +28,8 @@ static __always_inline __u8 rule_number_for(const struct packet *packet)
 		place = PORTLESS + packet->protocol;
 
 	const __u64 *eight = element_at(&rule_numbers, place / 8);
-	return eight ? *eight >> (place % 8 * 8) : 0;
+	__u8 number = eight ? *eight >> (place % 8 * 8) : 0;
+	return number ? element_at(&rules, number - 1) : NULL;
 }
 
 static __always_inline const struct interface *interface_of(const struct packet *packet)
@@ -55,12 +56,14 @@ static __always_inline bool allows(const struct rule *rule, const struct ip_set_
 	if (!overlap(&rule->allowed, sets))
 		return false;
 	if (!settings.uses_via)
-		return true;
+		return !packet->forged;
 
 	struct ip_set_mask common;
+	__u64 if_genuine = (__u64)packet->forged - 1;
 #pragma unroll
 	for (int i = 0; i < IP_SET_MASK_WORDS; i++)
-		common.words[i] = rule->allowed.words[i] & sets->words[i];
+		common.words[i] = rule->allowed.words[i] & sets->words[i] &
+				  (settings.sets_with_via.words[i] | if_genuine);
 	const struct interface *interface = interface_of(packet);
 	if (!interface)
 		return false;
@@ -82,7 +85,7 @@ static __always_inline bool is_plainly_for_this_node(const struct packet *packet
 	return difference == 0;
 }
 
-__noinline int is_for_this_node(const struct packet *packet)
+__noinline int is_listed_as_local(const struct packet *packet)
 {
 	if (!packet)
 		return false;
@@ -101,6 +104,11 @@ __noinline int is_for_this_node(const struct packet *packet)
 	// A bridge may pass such a frame on. What it keeps for this node is judged on the bridge.
 	const struct interface *interface = interface_of(packet);
 	return !interface || !interface->below_bridge;
+}
+
+static __always_inline bool is_for_this_node(const struct packet *packet)
+{
+	return is_plainly_for_this_node(packet) || is_listed_as_local(packet);
 }
 
 __noinline int refuses(__u32 rule_index, const struct ip_set_mask *sets,
@@ -128,7 +136,7 @@ __noinline int must_drop_hidden(const struct packet *packet)
 	if (!packet)
 		return false;
 	// With no IP header in reach, the packet may be for this node.
-	if (packet->ip_version && !is_for_this_node(packet))
+	if (packet->ip_version && !is_listed_as_local(packet))
 		return false;
 	const struct ip_set_mask *sets = ip_sets_of(packet);
 #pragma unroll
@@ -139,39 +147,68 @@ __noinline int must_drop_hidden(const struct packet *packet)
 	return false;
 }
 
-static __always_inline bool must_drop_visible(void *ctx, enum hook hook,
-					      const struct packet *packet)
+// Audited packets are counted by one layer only.
+static __always_inline bool audits_on(const struct packet *packet)
 {
-	__u32 number = rule_number_for(packet);
-	if (!number)
-		return false;
-	const struct rule *rule = element_at(&rules, number - 1);
+	const struct interface *interface = interface_of(packet);
+	return interface && interface->audits;
+}
+
+static __always_inline bool leaves_replies_to_fallback(void)
+{
+	const bool *defers = element_at(&defers_replies, 0);
+	return defers && *defers;
+}
+
+static __always_inline bool must_drop_visible(void *ctx, enum hook hook, struct packet *packet)
+{
+	const struct rule *rule = rule_for(packet);
 	if (!rule)
 		return false;
-	bool audit = !rule->enforces;
-	if (audit) {
-		const struct interface *interface = interface_of(packet);
-		if (!interface || !interface->audits)
+	const struct ip_set_mask *sets = ip_sets_of(packet);
+	if (sets && overlap(&rule->allowed, sets)) {
+		packet->forged = is_forged(ctx, packet);
+		if (allows(rule, sets, packet))
 			return false;
 	}
-	if (allows(rule, ip_sets_of(packet), packet))
-		return false;
-	if (!is_plainly_for_this_node(packet) && !is_for_this_node(packet))
+	if (!is_for_this_node(packet))
 		return false;
 
-	if (may_be_reply(ctx, hook, packet, settings.has_fallback && !audit))
+	bool audit = !rule->enforces;
+	// An ICMP error may answer a flow from any port, and path MTU discovery needs it.
+	if (!packet->opens &&
+	    (packet->is_icmp_error || is_reply(packet) || (!audit && leaves_replies_to_fallback())))
 		return false;
-	report(hook, packet, rule->counter, audit);
+	if (audit && !has_connections(packet->protocol) && packet->protocol != IPPROTO_ICMP)
+		note_audited_datagram(packet);
+	if (!audit || audits_on(packet))
+		report(hook, packet, rule->counter, audit);
 	return !audit;
 }
 
 static __always_inline bool must_drop(void *ctx, enum hook hook, enum parsed parsed,
-				      const struct packet *packet)
+				      struct packet *packet)
 {
 	if (parsed == PARSED_VISIBLE)
 		return must_drop_visible(ctx, hook, packet);
-	if (parsed == PARSED_NOT_GUARDED || !must_drop_hidden(packet))
+	if (parsed == PARSED_NOT_GUARDED)
+		return false;
+	packet->forged = is_forged(ctx, packet);
+	if (!must_drop_hidden(packet))
 		return false;
 	report(hook, packet, settings.hidden_ports_counter, false);
 	return true;
+}
+
+// Records an outgoing packet if the reply to it would otherwise be dropped or audited.
+static __always_inline void record_if_guarded(const struct packet *sent)
+{
+	struct packet reply = *sent;
+	reply.source = sent->destination;
+	reply.destination = sent->source;
+	reply.source_port = sent->destination_port;
+	reply.destination_port = sent->source_port;
+	const struct rule *rule = rule_for(&reply);
+	if (rule && !allows(rule, ip_sets_of(&reply), &reply) && is_for_this_node(&reply))
+		note_sent(&reply);
 }

@@ -25,10 +25,12 @@ struct packet {
 	__u32 ifindex;
 	__u8 ip_version; // zero if the IP header is out of reach
 	__u8 protocol;
+	__u8 tcp_flags; // zero if they are out of reach
 	bool fragment;
-	bool opens;	  // certainly the first packet of a connection
-	bool cannot_open; // a TCP segment that is certainly not
-	bool for_upper;	  // may go on to a VLAN or macvlan device
-	bool other_mac;	  // not sent to the interface's own MAC address
-	bool cut_short;	  // the parser needed bytes that it could not read
+	bool opens; // certainly no reply: a bare SYN, an SCTP INIT or an ICMP request
+	bool is_icmp_error;
+	bool for_upper; // may go on to a VLAN or macvlan device
+	bool other_mac; // not sent to the interface's own MAC address
+	bool forged;	// only an IP set with `via` can hold its source
+	bool cut_short; // the parser needed bytes that it could not read
 };

@@ -9,8 +9,8 @@
 
 #include "packet.h"
 
+#define MAX_VLAN_TAGS 16384 // as many as fit in a packet
 // No fewer than recent kernels deliver. Older ones have no limit, so going past these hides ports.
-#define MAX_VLAN_TAGS 8
 #define MAX_EXTENSION_HEADERS 12
 
 #define ETHERNET_HEADER_SIZE 14
@@ -20,8 +20,15 @@
 #define IPV6_OFFSET_MASK 0xfff8
 #define TCP_FLAGS_OFFSET 13
 #define SCTP_TAG_OFFSET 4
+#define TCP_FIN 0x01
 #define TCP_SYN 0x02
+#define TCP_RST 0x04
 #define TCP_ACK 0x10
+#define ICMP_UNREACHABLE 3
+#define ICMP_ECHO 8
+#define ICMP_TIME_EXCEEDED 11
+#define ICMP_PARAMETER_PROBLEM 12
+#define ICMP_TIMESTAMP 13
 
 enum parsed {
 	PARSED_NOT_GUARDED, // not IP, or a later fragment
@@ -101,7 +108,7 @@ static __always_inline void take_ipv6(const struct ipv6hdr *ip, struct packet *p
 static __always_inline void take_tcp_flags(__u8 flags, struct packet *packet)
 {
 	packet->opens = (flags & (TCP_SYN | TCP_ACK)) == TCP_SYN;
-	packet->cannot_open = !packet->opens;
+	packet->tcp_flags = flags;
 }
 
 static __always_inline enum parsed parse_ipv4(struct cursor *at, struct packet *packet)
@@ -176,19 +183,61 @@ static __always_inline enum parsed parse_ports(struct cursor *at, struct packet 
 	return PARSED_VISIBLE;
 }
 
+static __always_inline void parse_icmp(struct cursor *at, struct packet *packet)
+{
+	__u8 type = 0;
+	// Padding past a fragment's end could pose as an error.
+	if (packet->fragment && at->offset >= at->end)
+		return;
+	load(at, 0, &type, sizeof(type));
+	packet->opens = type == ICMP_ECHO || type == ICMP_TIMESTAMP;
+	packet->is_icmp_error = type == ICMP_UNREACHABLE || type == ICMP_TIME_EXCEEDED ||
+				type == ICMP_PARAMETER_PROBLEM;
+}
+
+struct tag_walk {
+	void *ctx;
+	__u32 offset;
+	__be16 ethertype;
+	__be16 controls; // of every tag, or-ed together
+	bool cut_short;
+};
+
+// Returns whether the walk is over.
+static __always_inline long walk_tag(enum hook hook, __u32 index, struct tag_walk *walk)
+{
+	struct vlan_tag tag = {};
+	struct cursor at = {.ctx = walk->ctx, .hook = hook, .offset = index * sizeof(tag)};
+	walk->cut_short = !load(&at, 0, &tag, sizeof(tag));
+	walk->offset = at.offset + sizeof(tag);
+	walk->ethertype = tag.ethertype;
+	walk->controls |= tag.control;
+	return walk->cut_short || !is_vlan(tag.ethertype);
+}
+
+static long walk_tag_at_tc(__u32 index, struct tag_walk *walk)
+{
+	return walk_tag(HOOK_TC, index, walk);
+}
+
+static long walk_tag_at_xdp(__u32 index, struct tag_walk *walk)
+{
+	return walk_tag(HOOK_XDP, index, walk);
+}
+
 static __always_inline enum parsed parse_headers(struct cursor *at, __be16 ethertype,
 						 struct packet *packet)
 {
-#pragma unroll
-	for (int followed = 0; followed < MAX_VLAN_TAGS; followed++) {
-		struct vlan_tag tag = {};
-		if (!is_vlan(ethertype))
-			break;
-		if (!load(at, 0, &tag, sizeof(tag)))
+	if (is_vlan(ethertype)) {
+		struct tag_walk walk = {.ctx = at->ctx, .ethertype = ethertype};
+		bpf_loop(MAX_VLAN_TAGS, at->hook == HOOK_XDP ? walk_tag_at_xdp : walk_tag_at_tc,
+			 &walk, 0);
+		at->offset = walk.offset;
+		at->cut_short = walk.cut_short;
+		if (walk.cut_short)
 			return PARSED_HIDDEN;
-		packet->for_upper |= (tag.control & bpf_htons(VLAN_ID_MASK)) != 0;
-		ethertype = tag.ethertype;
-		at->offset += sizeof(tag);
+		packet->for_upper |= (walk.controls & bpf_htons(VLAN_ID_MASK)) != 0;
+		ethertype = walk.ethertype;
 	}
 
 	enum parsed parsed = is_vlan(ethertype) ? PARSED_HIDDEN : PARSED_NOT_GUARDED;
@@ -196,6 +245,8 @@ static __always_inline enum parsed parse_headers(struct cursor *at, __be16 ether
 		parsed = parse_ipv4(at, packet);
 	else if (ethertype == bpf_htons(ETH_P_IPV6))
 		parsed = parse_ipv6(at, packet);
+	if (parsed == PARSED_VISIBLE && packet->protocol == IPPROTO_ICMP)
+		parse_icmp(at, packet);
 	if (parsed != PARSED_VISIBLE || !has_ports(packet->protocol))
 		return parsed;
 	return parse_ports(at, packet);

@@ -4,6 +4,7 @@
 #include "tables.h"
 
 #define EVENT_SLOTS 4096
+#define NEWCOMER_PACKETS 4
 #define EVENTS_PER_SECOND 100 // on each CPU
 
 struct count {
@@ -74,12 +75,17 @@ struct audited_source {
 	__u64 last_boot_ns;
 };
 
-struct {
-	__uint(type, BPF_MAP_TYPE_LRU_HASH);
-	__uint(max_entries, 16384);
-	__type(key, struct audited_source_key);
-	__type(value, struct audited_source);
-} audited_sources SEC(".maps");
+#define AUDITED_SOURCES(name)                                                                      \
+	struct {                                                                                   \
+		__uint(type, BPF_MAP_TYPE_LRU_HASH);                                               \
+		__uint(max_entries, 16384);                                                        \
+		__type(key, struct audited_source_key);                                            \
+		__type(value, struct audited_source);                                              \
+	} name SEC(".maps")
+
+// A source starts among the newcomers, so that a scan crowds out none that keeps sending.
+AUDITED_SOURCES(new_sources);
+AUDITED_SOURCES(audited_sources);
 
 static __always_inline bool take_from_event_budget(void)
 {
@@ -125,14 +131,19 @@ static __always_inline void note_audited_source(const struct packet *packet, __u
 {
 	struct audited_source_key key = {rule, packet->source, packet->ip_version};
 	__u64 now = bpf_ktime_get_boot_ns();
-	struct audited_source *seen = bpf_map_lookup_elem(&audited_sources, &key);
-	if (seen) {
-		__sync_fetch_and_add(&seen->packets, 1);
-		seen->last_boot_ns = now;
+	struct audited_source *regular = bpf_map_lookup_elem(&audited_sources, &key);
+	struct audited_source *seen = regular ? regular : bpf_map_lookup_elem(&new_sources, &key);
+	if (!seen) {
+		struct audited_source first = {1, now, now};
+		bpf_map_update_elem(&new_sources, &key, &first, BPF_NOEXIST);
 		return;
 	}
-	struct audited_source first = {1, now, now};
-	bpf_map_update_elem(&audited_sources, &key, &first, BPF_NOEXIST);
+	__sync_fetch_and_add(&seen->packets, 1);
+	seen->last_boot_ns = now;
+	if (!regular && seen->packets > NEWCOMER_PACKETS) {
+		bpf_map_update_elem(&audited_sources, &key, seen, BPF_NOEXIST);
+		bpf_map_delete_elem(&new_sources, &key);
+	}
 }
 
 __noinline int report(enum hook hook, const struct packet *packet, __u32 counter, int audited)

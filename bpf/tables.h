@@ -11,6 +11,7 @@ enum constant {
 	MAX_INDEX_DEPTH = 6,
 	MAX_SEARCH_STEPS = 23, // more than the largest policy needs with no help from the index
 	SHORTCUT_SLOTS = 64,
+	FLOW_SECONDS = 120, // for which a datagram or an opening awaits replies
 	// Where each protocol's ports start in rule_numbers, and then the protocols that have none.
 	TCP_PORTS = 0,
 	UDP_PORTS = 1 << 16,
@@ -22,8 +23,14 @@ enum constant {
 // Only a type that something uses is written out.
 volatile const enum constant constants;
 
+// One bit for each IP set in the policy.
+struct ip_set_mask {
+	__u64 words[IP_SET_MASK_WORDS];
+};
+
 // Constants to the verifier, which cuts out what they switch off.
 struct settings {
+	struct ip_set_mask sets_with_via;
 	__u32 hidden_ports_counter;
 	__u32 jiffies_per_second;
 	// What this policy does not need of the source lookup. The less code, the sooner it loads.
@@ -31,16 +38,10 @@ struct settings {
 	__u32 unused_search_steps;
 	bool skips_prefilter[2]; // by family: a small table is as quick as its prefilter
 	bool uses_via;
-	bool has_conntrack;
 	bool has_fallback;
 };
 
 volatile const struct settings settings;
-
-// One bit for each IP set in the policy.
-struct ip_set_mask {
-	__u64 words[IP_SET_MASK_WORDS];
-};
 
 struct rule {
 	struct ip_set_mask allowed;
@@ -116,7 +117,9 @@ struct {
 struct interface {
 	struct ip_set_mask counts_here;
 	struct ip_set_mask counts_here_or_above;
-	bool audits; // otherwise the fallback does
+	__u32 wire;    // the ifindex of the device under a macvlan or ipvlan, or else its own
+	__u8 name[16]; // for the loader, which has to notice a new one if `via` is in use
+	bool audits;   // otherwise the fallback does
 	bool below_bridge;
 };
 
@@ -128,6 +131,30 @@ struct {
 	__type(key, __u32);
 	__type(value, struct interface);
 } interfaces SEC(".maps");
+
+struct forged_prefix {
+	__u32 prefix_bits;
+	__u32 ifindex;
+	__u32 ip_version;
+	struct address address;
+};
+
+// The private sources that each public interface has no route back to.
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1 << 20);
+	__type(key, struct forged_prefix);
+	__type(value, bool);
+} forged_sources SEC(".maps");
+
+// Set while the egress program may miss packets, so that only the fallback can tell a reply.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, bool);
+} defers_replies SEC(".maps");
 
 // A shortcut past a slower lookup. What collides in a slot takes the longer way.
 #define SHORTCUT(name, element)                                                                    \

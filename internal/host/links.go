@@ -140,7 +140,9 @@ func (s *Snapshot) SameWire(link *Interface) []*Interface {
 // ViaNames returns the names by which a zone's `via` can name link: its own and, for a macvlan or
 // ipvlan that holds an address, that of the device under it.
 func (s *Snapshot) ViaNames(link *Interface) []string {
-	if parent := s.aliased(link); parent != link && len(link.Addresses) > 0 {
+	// IPv6 gives every link a link-local address.
+	holdsAddress := slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return !p.Addr().IsLinkLocalUnicast() })
+	if parent := s.aliased(link); parent != link && holdsAddress {
 		return []string{link.Name, parent.Name}
 	}
 	return []string{link.Name}

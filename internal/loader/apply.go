@@ -58,7 +58,7 @@ func (a *application) run() error {
 	}
 	a.want.FastPathAudits = a.before.fast.Audits
 	a.hasTable, a.noTable = a.want.Ruleset.Fallback == policy.Nftables && a.before.tableErr == nil, a.before.tableErr
-	// The program may leave packets to the table, and the table brings conntrack's module in.
+	// The program may leave packets to the table.
 	if a.hasTable && !a.before.table.Present {
 		if err := a.applyTable(); err != nil {
 			return err
@@ -206,6 +206,10 @@ func (a *application) finish() {
 		err = errors.Join(err, a.retireFastPath())
 	}
 	a.warn(a.noFast, a.noTable, err)
+	if rs := a.want.Ruleset; rs.FastPath == policy.XDP && slices.ContainsFunc(rs.Rules, func(r policy.Rule) bool { return r.Profile == "calico" }) {
+		a.warn(errors.New("fastPath is xdp beside the calico profile: Calico tries to remove XDP programs that are not its own, " +
+			"and cannot attach its own while portguard's is there; set fastPath to tc"))
+	}
 }
 
 func (a *application) warn(troubles ...error) {

@@ -57,6 +57,9 @@ func (a *application) seedLateFlows() {
 	flows, err := ownFlows(a.want.Ruleset)
 	a.warn(err)
 	a.want.Flows, a.seeded = slices.DeleteFunc(flows, func(f host.Flow) bool { return early[f] }), true
+	if a.tx != nil {
+		a.warn(a.tx.Record(a.want.Flows))
+	}
 	if len(a.want.Flows) > 0 && a.hasTable {
 		a.warn(a.applyTable())
 	}

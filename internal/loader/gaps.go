@@ -39,13 +39,11 @@ func (r *readings) gaps(rs *policy.Ruleset, h *host.Snapshot, conntrack *Conntra
 	add(r.fast.Clsact, "clsact", "this kernel has no TCX, and a CNI may delete the tc filter until the daemon puts it back")
 	add(len(behind) > 0, "behind-filter", "another kind of tc filter holds priority 1 on %q, and runs before the fast path", behind)
 
-	blind := fast && r.fast.NoConntrack != ""
-	add(blind && r.fast.Defers, "replies", "the fast path drops only opening packets and leaves the rest to nftables: %s", r.fast.NoConntrack)
-	add(blind && !r.fast.Defers, "replies",
-		"replies pass only if they are TCP or for a connected socket, and so do TCP segments that cannot open a connection: %s",
-		r.fast.NoConntrack)
-	add(fast && !blind && !table, "replies",
-		"with no fallback, SCTP replies are dropped, and so are those to an unconnected UDP socket unless conntrack is in use")
+	unrecorded := strings.Join(r.fast.Unrecorded, "; ")
+	add(fast && table && unrecorded != "", "replies",
+		"the fast path drops only opening packets and leaves the rest to nftables, since it cannot see all that leaves by %s", unrecorded)
+	add(fast && !table && unrecorded != "", "replies",
+		"replies to guarded ports may be dropped, since the fast path cannot see all that leaves by %s", unrecorded)
 
 	if conntrack != nil {
 		const nearlyFull = 0.9

@@ -87,7 +87,7 @@ func (g *Guard) Status(rs *policy.Ruleset, h *host.Snapshot) (status Status, err
 func (r *readings) status(rs *policy.Ruleset, h *host.Snapshot, counts map[policy.RuleID]layer.Count) Status {
 	s := Status{
 		Present: r.present(), Fallback: policy.NoFallback, HiddenPorts: counts[policy.IDOf(policy.HiddenPorts)].Dropped,
-		Interfaces: []InterfaceStatus{}, Rules: []RuleStatus{}, Drift: append([]string{}, r.drift()...), Gaps: []Gap{},
+		Interfaces: []InterfaceStatus{}, Rules: []RuleStatus{}, Drift: append(append([]string{}, r.drift()...), r.fast.Renamed...), Gaps: []Gap{},
 	}
 	if digest := cmp.Or(r.fast.Digest, r.table.Digest); !r.holdsOtherThan(digest) {
 		s.Digest, s.LoadedAt = digest, r.fast.LoadedAt

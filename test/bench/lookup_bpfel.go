@@ -16,8 +16,10 @@ import (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
+	lookupMapDefersReplies   = "defers_replies"
 	lookupMapDestinations    = "destinations"
 	lookupMapEthernetDevices = "ethernet_devices"
+	lookupMapForgedSources   = "forged_sources"
 	lookupMapIndexNodes      = "index_nodes"
 	lookupMapIndexSlots      = "index_slots"
 	lookupMapInterfaces      = "interfaces"
@@ -91,8 +93,10 @@ type lookupProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type lookupMapSpecs struct {
+	DefersReplies   *ebpf.MapSpec `ebpf:"defers_replies"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
+	ForgedSources   *ebpf.MapSpec `ebpf:"forged_sources"`
 	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.MapSpec `ebpf:"index_slots"`
 	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
@@ -138,8 +142,10 @@ func (o *lookupObjects) Close() error {
 //
 // It can be passed to loadLookupObjects or ebpf.CollectionSpec.LoadAndAssign.
 type lookupMaps struct {
+	DefersReplies   *ebpf.Map `ebpf:"defers_replies"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
+	ForgedSources   *ebpf.Map `ebpf:"forged_sources"`
 	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.Map `ebpf:"index_slots"`
 	Interfaces      *ebpf.Map `ebpf:"interfaces"`
@@ -155,8 +161,10 @@ type lookupMaps struct {
 
 func (m *lookupMaps) Close() error {
 	return _LookupClose(
+		m.DefersReplies,
 		m.Destinations,
 		m.EthernetDevices,
+		m.ForgedSources,
 		m.IndexNodes,
 		m.IndexSlots,
 		m.Interfaces,

@@ -4,7 +4,6 @@ package conformance
 const (
 	gapBypass     = "cni-bypass"
 	gapLate       = "host-changes"
-	gapReplies    = "replies"
 	gapUnattached = "unguarded-interfaces"
 	gapLocalPods  = "local-pods"
 )

@@ -113,6 +113,8 @@ var murky = []disguise{
 
 // The kernel may discard these before netfilter, or reassembly may: only the fast path is sure to see them.
 var stillborn = []disguise{
+	{name: "in nine tags", tags: tags(9)},
+	{name: "in three hundred tags", tags: tags(300)},
 	{name: "with two fragment headers", only: &v6, shape: behind(atomicFragment, atomicFragment)},
 	{name: "with a total length of zero", only: &v4, shape: edited(func(d *datagram) { d.zeroLength = true })},
 	{name: "in overlapping fragments", shape: func(d datagram) []datagram {
@@ -120,26 +122,21 @@ var stillborn = []disguise{
 	}},
 }
 
-// Recent kernels discard these too. They hide even the source, so being a member is no help.
-var buried = []disguise{{name: "in nine tags", tags: tags(9)}, {name: "in forty tags", tags: tags(40)}}
-
 func TestWhatTheParserCannotFollowIsDropped(t *testing.T) {
 	withFrames(t, func(n *node, eth0 *wire) {
 		var wants []want
-		collect := func(counted, showsSource bool) func(string, probe, probe, probe) {
+		collect := func(counted bool) func(string, probe, probe, probe) {
 			return func(rule string, member, outsider, _ probe) {
 				member.undeliverable, outsider.undeliverable = !member.arrives(), !outsider.arrives()
-				if showsSource { // The member may reach every guarded port, so it has nothing to hide.
-					wants = append(wants, member.passes())
-				}
+				// The member may reach every guarded port, so it has nothing to hide.
+				wants = append(wants, member.passes())
 				if counted || !outsider.undeliverable {
 					wants = append(wants, outsider.droppedBy(rule, policy.HiddenPorts))
 				}
 			}
 		}
-		eth0.disguised(murky, collect(true, true))
-		eth0.disguised(stillborn, collect(n.hasFastPath(), true))
-		eth0.disguised(buried, collect(n.hasFastPath(), false))
+		eth0.disguised(murky, collect(true))
+		eth0.disguised(stillborn, collect(n.hasFastPath()))
 		n.check(standard, wants...)
 	}, everyLayer...)
 }

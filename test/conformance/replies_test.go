@@ -140,19 +140,8 @@ func TestRepliesWithoutPorts(t *testing.T) {
 		n.check(oneRule(fmt.Sprint("ip-proto-", protocol), "nodes"), answer.droppedBy("rule"))
 		n.forgetFlows()
 		n.must(unix.Sendto(n.rawSocket(false, protocol), []byte("hello"), 0, &unix.SockaddrInet4{Addr: v4.outsider.As4()}))
-		n.replyOnlyTheFallbackKnows(answer)
+		n.expect(answer.passes())
 	})
-}
-
-// replyOnlyTheFallbackKnows is for protocols other than TCP and UDP, whose flows eBPF cannot look up.
-func (n *node) replyOnlyTheFallbackKnows(reply probe) {
-	n.t.Helper()
-	if n.hasFallback() {
-		n.expect(reply.passes())
-		return
-	}
-	n.admitsGap(gapReplies)
-	n.expect(reply.droppedBy("rule"))
 }
 
 func TestAllowedConnectionsLastThroughEveryChange(t *testing.T) {

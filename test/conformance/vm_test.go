@@ -54,8 +54,6 @@ func TestConntrackArrivesLater(t *testing.T) {
 			dialsFrom(net.Node, "udp", fromPort(22623), at(v6.outsider, 443)).passes(),
 		}
 		n.check(closed, wants...)
-		n.admitsGap(gapReplies)
-		// Only connection tracking can tell that the answer is for a pod.
 		nodes, afterwards = append(nodes, n), append(afterwards, append(wants, dials(net.Pod, "udp", at(v4.outsider, 53)).passes()))
 	}
 	if loaded() {
@@ -65,7 +63,6 @@ func TestConntrackArrivesLater(t *testing.T) {
 		if n.masquerade(n.Namespace, 53, 8472); !loaded() {
 			t.Fatal("masquerading did not load nf_conntrack")
 		}
-		n.reapply()
 		n.expect(afterwards[i]...)
 		n.inStep()
 	}
@@ -232,7 +229,7 @@ func TestSCTPSockets(t *testing.T) {
 		})...)
 		for i, f := range families {
 			n.unguarded(associates(net.Node, 0, at(f.outsider, 9899)).passes())
-			n.replyOnlyTheFallbackKnows(associates(net.Node, uint16(9900+i), at(f.outsider, 9899)))
+			n.expect(associates(net.Node, uint16(9900+i), at(f.outsider, 9899)).passes())
 		}
 	})
 }

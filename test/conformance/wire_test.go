@@ -24,7 +24,9 @@ type wire struct {
 func (n *node) uplink() *wire {
 	n.t.Helper()
 	eth0 := n.tap("eth0", nodeAddresses...)
-	n.must(n.Route("eth0", "", "0.0.0.0/0", "::/0"))
+	link, err := n.Link("eth0")
+	// Nobody answers ARP on a wire, so what the node sends would never leave.
+	n.must(err, n.Netlink.LinkSetARPOff(link), n.Route("eth0", "", "0.0.0.0/0", "::/0"))
 	return eth0
 }
 

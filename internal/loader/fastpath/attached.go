@@ -10,7 +10,6 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
-	"github.com/vishvananda/netlink"
 
 	"portguard/internal/host"
 	"portguard/internal/policy"
@@ -18,19 +17,24 @@ import (
 
 // hooks is what is attached to one interface.
 type hooks struct {
-	ours []*attachment
+	// ours guard the interface, and recorders are on its way out.
+	ours, recorders []*attachment
 	// sharedTC is set if something else also runs on tc ingress.
 	sharedTC bool
 	// foreignXDP is the ID of somebody else's XDP program, or zero.
 	foreignXDP ebpf.ProgramID
 	// behindFilter is set if a tc filter runs before ours and cannot be overtaken.
-	behindFilter bool
+	behindFilter, egressBehindFilter bool
+	// ingressQdisc is set if there can be no egress program, for want of TCX and of room for clsact.
+	ingressQdisc bool
 }
 
 // on returns our best attachment to a hook, or nil.
 func (h hooks) on(hook policy.FastPath) *attachment {
-	if i := slices.IndexFunc(h.ours, func(a *attachment) bool { return a.hook == hook && !a.stray }); i >= 0 {
-		return h.ours[i]
+	for _, a := range slices.Concat(h.ours, h.recorders) {
+		if a.hook == hook && !a.stray {
+			return a
+		}
 	}
 	return nil
 }
@@ -51,7 +55,7 @@ func (s *attached) close() {
 
 func (s *attached) anyAttached() bool {
 	for _, h := range s.interfaces {
-		if len(h.ours) > 0 {
+		if len(h.ours)+len(h.recorders) > 0 {
 			return true
 		}
 	}
@@ -89,13 +93,20 @@ func (p *Path) readAttached(look func(*host.Interface) bool) (_ *attached, err e
 	if err != nil {
 		return nil, fmt.Errorf("list the interfaces: %w", err)
 	}
+	var ingressQdiscs map[int]bool
+	if !p.hasTCX() {
+		if ingressQdiscs, err = withIngressQdisc(); err != nil {
+			return nil, err
+		}
+	}
 	for i := range interfaces {
 		if iface := &interfaces[i]; pinned[iface.Index] || !iface.Loopback && look(iface) {
-			if s.interfaces[iface.Index], err = p.hooksOf(s, iface); err != nil {
+			if s.interfaces[iface.Index], err = p.hooksOf(s, iface, ingressQdiscs[iface.Index]); err != nil {
 				return nil, fmt.Errorf("see what is attached to %q: %w", iface.Name, err)
 			}
 		}
 	}
+	p.dispatcher().seeThrough(s.all)
 	return s, nil
 }
 
@@ -108,36 +119,54 @@ func (s *attached) addLink(l link.Link, path string) error {
 	return nil
 }
 
-func (p *Path) hooksOf(s *attached, iface *host.Interface) (h hooks, err error) {
-	ifindex := iface.Index
-	if h.foreignXDP = ebpf.ProgramID(cmp.Or(iface.XDP.Driver, iface.XDP.Generic, iface.XDP.Offload)); h.foreignXDP != 0 {
-		if a := p.linkFor(s, policy.XDP, ifindex, h.foreignXDP); a != nil {
+func (p *Path) hooksOf(s *attached, iface *host.Interface, ingressQdisc bool) (hooks, error) {
+	h := hooks{ingressQdisc: ingressQdisc, foreignXDP: ebpf.ProgramID(cmp.Or(iface.XDP.Driver, iface.XDP.Generic, iface.XDP.Offload))}
+	if h.foreignXDP != 0 {
+		if a := p.linkFor(s, policy.XDP, iface.Index, h.foreignXDP); a != nil {
 			h.ours, h.foreignXDP = append(h.ours, a), 0
 		}
 	}
+	in, err := p.chainOn(s, policy.TC, iface.Index)
+	h.ours, h.sharedTC, h.behindFilter = append(h.ours, in.ours...), in.shared, in.firstTaken && len(in.ours) > 0
+	if err != nil || ingressQdisc {
+		return h, err
+	}
+	out, err := p.chainOn(s, egress, iface.Index)
+	h.recorders, h.egressBehindFilter = out.ours, out.firstTaken
+	return h, err
+}
 
-	programs, err := queryTCX(ifindex)
+// chain is what runs in one direction of tc.
+type chain struct {
+	ours   []*attachment
+	shared bool
+	// firstTaken is set if there is no TCX, and a filter of another kind holds priority 1.
+	firstTaken bool
+}
+
+func (p *Path) chainOn(s *attached, hook policy.FastPath, ifindex int) (c chain, err error) {
+	programs, err := queryTCX(hook, ifindex)
 	if err != nil && !isGone(err) && kernelHasTCX() {
-		return h, fmt.Errorf("list the TCX programs: %w", err)
+		return c, fmt.Errorf("list the TCX programs: %w", err)
 	}
 	for _, program := range programs {
-		if a := p.linkFor(s, policy.TC, ifindex, program.ID); a != nil {
-			a.overtaken = h.sharedTC
-			h.ours = append(h.ours, a)
+		if a := p.linkFor(s, hook, ifindex, program.ID); a != nil {
+			a.overtaken = c.shared
+			c.ours = append(c.ours, a)
 		} else {
-			h.sharedTC = true
+			c.shared = true
 		}
 	}
 
-	filters, err := listFilters(ifindex, netlink.HANDLE_MIN_INGRESS)
+	filters, err := listFilters(hook, ifindex)
 	if err != nil && !isGone(err) {
-		return h, err
+		return c, fmt.Errorf("list the tc filters: %w", err)
 	}
-	ours := filterAttachments(filters)
-	h.ours, s.all = append(h.ours, ours...), append(s.all, ours...)
-	h.sharedTC = h.sharedTC || len(filters) > len(ours)
-	h.behindFilter = len(ours) > 0 && bestPriority(filters) > 1
-	return h, nil
+	ours := filterAttachments(hook, filters)
+	c.ours, s.all = append(c.ours, ours...), append(s.all, ours...)
+	c.shared = c.shared || len(filters) > len(ours)
+	c.firstTaken = bestPriority(filters) > 1 && !p.hasTCX()
+	return c, nil
 }
 
 // linkFor returns our link behind a program that an interface reports, or nil if it is somebody else's.

@@ -13,6 +13,11 @@ import (
 	"portguard/internal/policy"
 )
 
+// egress is the hook of the program that records this side's flows. It is tc's other direction.
+const egress policy.FastPath = "egress"
+
+var tcxTypes = map[policy.FastPath]ebpf.AttachType{policy.TC: ebpf.AttachTCXIngress, egress: ebpf.AttachTCXEgress}
+
 // attachment is a program of ours on one hook of one interface.
 type attachment struct {
 	anchor
@@ -23,6 +28,8 @@ type attachment struct {
 	overtaken bool
 	// stray is set for a link that is pinned somewhere else, such as another bpffs.
 	stray bool
+	// dispatched is set if the program runs behind the dispatcher.
+	dispatched bool
 }
 
 // anchor is what holds a program on a hook: a pinned link, or a clsact filter.
@@ -57,6 +64,9 @@ func attachmentOf(l link.Link, path string) (*attachment, error) {
 	a := &attachment{anchor: pinnedLink{l, path}, program: info.Program, stray: path == ""}
 	if tcx := info.TCX(); tcx != nil {
 		a.hook, a.ifindex = policy.TC, int(tcx.Ifindex)
+		if ebpf.AttachType(tcx.AttachType) == ebpf.AttachTCXEgress {
+			a.hook = egress
+		}
 	} else if xdp := info.XDP(); xdp != nil {
 		a.hook, a.ifindex = policy.XDP, int(xdp.Ifindex)
 	}
@@ -69,11 +79,15 @@ func (p *Path) attach(hook policy.FastPath, ifindex int, program *ebpf.Program) 
 	var err error
 	switch {
 	case hook == policy.XDP:
+		if program, err = p.dispatcher().pointAt(program); err != nil {
+			return nil, err
+		}
+		defer program.Close()
 		l, err = link.AttachXDP(link.XDPOptions{Program: program, Interface: ifindex, Flags: link.XDPDriverMode})
 	case p.hasTCX():
-		l, err = link.AttachTCX(link.TCXOptions{Program: program, Interface: ifindex, Attach: ebpf.AttachTCXIngress, Anchor: link.Head()})
+		l, err = link.AttachTCX(link.TCXOptions{Program: program, Interface: ifindex, Attach: tcxTypes[hook], Anchor: link.Head()})
 	default:
-		return attachFilter(ifindex, program)
+		return attachFilter(hook, ifindex, program)
 	}
 	if err != nil {
 		return nil, err
@@ -95,14 +109,14 @@ func (p *Path) hasTCX() bool { return !p.avoidTCX && kernelHasTCX() }
 
 func kernelHasTCX() bool {
 	const loopbackIndex = 1
-	_, err := queryTCX(loopbackIndex)
+	_, err := queryTCX(policy.TC, loopbackIndex)
 	return err == nil
 }
 
-// queryTCX lists an interface's TCX ingress programs in the order in which they run.
-func queryTCX(ifindex int) ([]link.AttachedProgram, error) {
+// queryTCX lists an interface's TCX programs in the order in which they run.
+func queryTCX(hook policy.FastPath, ifindex int) ([]link.AttachedProgram, error) {
 	for {
-		result, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: ebpf.AttachTCXIngress})
+		result, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: tcxTypes[hook]})
 		if err == nil {
 			return result.Programs, nil
 		}

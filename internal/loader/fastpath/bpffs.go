@@ -17,10 +17,11 @@ import (
 
 // The entries of a namespace's directory. Every version keeps the meaning of the first three.
 const (
-	linksDir      = "links"   // a pin for each attachment
-	persistentDir = "lasting" // counters, events and audited sources
-	currentDir    = "current" // the generation in use
-	nextDir       = "next"    // a generation that is being put in
+	linksDir      = "links"      // a pin for each attachment
+	persistentDir = "lasting"    // counters, events, audited sources and the record of flows
+	currentDir    = "current"    // the generation in use
+	nextDir       = "next"       // a generation that is being put in
+	dispatcherDir = "dispatcher" // what the XDP links hold
 	// refusalNote says why the kernel refused the program, for `status` in another process.
 	refusalNote = "refusal"
 )

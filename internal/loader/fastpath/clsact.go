@@ -21,6 +21,8 @@ const (
 	qdiscOwnerName = programPrefix + "+qdisc"
 )
 
+var filterParents = map[policy.FastPath]uint32{policy.TC: netlink.HANDLE_MIN_INGRESS, egress: netlink.HANDLE_MIN_EGRESS}
+
 // clsactFilter holds the program on kernels without TCX.
 type clsactFilter struct{ netlink.BpfFilter }
 
@@ -39,8 +41,8 @@ func (f *clsactFilter) detach() error {
 	if f.Name != qdiscOwnerName {
 		return nil
 	}
-	for _, direction := range []uint32{netlink.HANDLE_MIN_INGRESS, netlink.HANDLE_MIN_EGRESS} {
-		if others, err := listFilters(f.LinkIndex, direction); err != nil || len(others) > 0 {
+	for hook := range filterParents {
+		if others, err := listFilters(hook, f.LinkIndex); err != nil || len(others) > 0 {
 			return err
 		}
 	}
@@ -57,10 +59,26 @@ func clsactQdisc(ifindex int) netlink.Qdisc {
 }
 
 // listFilters gives them in the order in which they run.
-func listFilters(ifindex int, direction uint32) ([]netlink.Filter, error) {
+func listFilters(hook policy.FastPath, ifindex int) ([]netlink.Filter, error) {
 	return host.RetryDump(func() ([]netlink.Filter, error) {
-		return netlink.FilterList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: ifindex}}, direction)
+		return netlink.FilterList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: ifindex}}, filterParents[hook])
 	})
+}
+
+// withIngressQdisc returns the interfaces on which the older `ingress` qdisc has the place of clsact.
+// It takes a filter for egress without complaint, and runs it on ingress.
+func withIngressQdisc() (map[int]bool, error) {
+	qdiscs, err := host.RetryDump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
+	if err != nil {
+		return nil, fmt.Errorf("list the qdiscs: %w", err)
+	}
+	found := map[int]bool{}
+	for _, qdisc := range qdiscs {
+		if qdisc.Type() == "ingress" {
+			found[qdisc.Attrs().LinkIndex] = true
+		}
+	}
+	return found, nil
 }
 
 func ownFilter(filter netlink.Filter) (*netlink.BpfFilter, bool) {
@@ -79,14 +97,14 @@ func bestPriority(filters []netlink.Filter) uint16 {
 	return best
 }
 
-// filterAttachments picks ours out of an interface's ingress filters.
-func filterAttachments(filters []netlink.Filter) (ours []*attachment) {
+// filterAttachments picks ours out of the filters on a hook.
+func filterAttachments(hook policy.FastPath, filters []netlink.Filter) (ours []*attachment) {
 	best := bestPriority(filters)
 	front := slices.IndexFunc(filters, func(f netlink.Filter) bool { return f.Attrs().Priority == best })
 	for i, filter := range filters {
 		if bpf, own := ownFilter(filter); own {
 			ours = append(ours, &attachment{
-				anchor: &clsactFilter{*bpf}, hook: policy.TC, ifindex: bpf.LinkIndex,
+				anchor: &clsactFilter{*bpf}, hook: hook, ifindex: bpf.LinkIndex,
 				program: ebpf.ProgramID(bpf.Id), overtaken: i != front,
 			})
 		}
@@ -94,25 +112,29 @@ func filterAttachments(filters []netlink.Filter) (ours []*attachment) {
 	return ours
 }
 
-func attachFilter(ifindex int, program *ebpf.Program) (anchor, error) {
+func attachFilter(hook policy.FastPath, ifindex int, program *ebpf.Program) (anchor, error) {
 	filter := &clsactFilter{netlink.BpfFilter{Fd: program.FD(), Name: qdiscOwnerName, DirectAction: true}}
 	if err := netlink.QdiscAdd(clsactQdisc(ifindex)); errors.Is(err, unix.EEXIST) {
 		filter.Name = programPrefix
 	} else if err != nil {
 		return nil, fmt.Errorf("add a clsact qdisc: %w", err)
 	}
-	others, err := listFilters(ifindex, netlink.HANDLE_MIN_INGRESS)
-	if err != nil {
-		return nil, fmt.Errorf("list the tc filters: %w", err)
+	filters := map[policy.FastPath][]netlink.Filter{}
+	for direction := range filterParents {
+		var err error
+		if filters[direction], err = listFilters(direction, ifindex); err != nil {
+			return nil, fmt.Errorf("list the tc filters: %w", err)
+		}
 	}
+	others := filters[hook]
 	filter.FilterAttrs = netlink.FilterAttrs{
-		LinkIndex: ifindex, Parent: netlink.HANDLE_MIN_INGRESS, Protocol: unix.ETH_P_ALL,
+		LinkIndex: ifindex, Parent: filterParents[hook], Protocol: unix.ETH_P_ALL,
 		Priority: bestPriority(others), Handle: firstHandle,
 	}
 	for slices.ContainsFunc(others, func(f netlink.Filter) bool { return f.Attrs().Handle == filter.Handle }) {
 		filter.Handle++
 	}
-	for _, other := range others {
+	for _, other := range slices.Concat(filters[policy.TC], filters[egress]) {
 		if bpf, own := ownFilter(other); own && bpf.Name == qdiscOwnerName {
 			filter.Name = qdiscOwnerName
 		}

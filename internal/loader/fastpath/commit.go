@@ -33,7 +33,11 @@ func (tx *Transaction) Commit() error {
 		err = errors.Join(err, p.freeCounters(tx.plan.rules), removeAllBut(p.pin(persistentDir), persistentPinNames()...))
 		p.tidied = err == nil
 	}
-	if err = errors.Join(err, removeAllBut(p.dir, linksDir, persistentDir, currentDir)); err != nil {
+	inUse := []string{linksDir, persistentDir, currentDir}
+	if tx.usesXDP {
+		inUse = append(inUse, dispatcherDir)
+	}
+	if err = errors.Join(err, removeAllBut(p.dir, inUse...)); err != nil {
 		return fmt.Errorf("clear the old pins: %w", err)
 	}
 	return nil
@@ -45,7 +49,11 @@ func (tx *Transaction) Rollback() (err error) {
 	if tx.target == tx.plan.current {
 		return nil
 	}
-	for _, a := range tx.switched {
+	for _, a := range tx.plan.found.all {
+		// The links behind the dispatcher all switched with the first.
+		if !a.dispatched && !slices.Contains(tx.switched, a) {
+			continue
+		}
 		if old := tx.programs[a.program]; old == nil {
 			err = errors.Join(err, fmt.Errorf("program %d is no longer pinned", a.program))
 		} else if updateErr := a.Update(old); !isGone(updateErr) {

@@ -18,6 +18,8 @@ import (
 
 const guardedPort = 10255
 
+var ingressHooks = []policy.FastPath{policy.TC, policy.XDP}
+
 // fixture is a Path in a namespace of its own.
 type fixture struct {
 	*Path

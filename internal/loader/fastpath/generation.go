@@ -16,16 +16,18 @@ import (
 
 // layoutVersion numbers what a generation's directory holds. A generation of another layout is never
 // read beyond its label: it is replaced.
-const layoutVersion = 1
+const layoutVersion = 2
 
 const labelNote = "label"
 
-var programNames = map[policy.FastPath]string{policy.TC: bpfProgPortguardTc, policy.XDP: bpfProgPortguardXdp}
+var programNames = map[policy.FastPath]string{policy.TC: bpfProgPortguardTc, policy.XDP: bpfProgPortguardXdp, egress: bpfProgPortguardOut}
 
 // changingMaps names the maps of a generation that are pinned, because they change while it runs.
-var changingMaps = []string{bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices}
+var changingMaps = []string{
+	bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices, bpfMapForgedSources, bpfMapDefersReplies,
+}
 
-// label describes a generation. Later layouts add fields and change none.
+// label describes a generation. Later layouts change the meaning of no field.
 type label struct {
 	Layout      int    `json:"layout"`
 	Object      string `json:"object"`
@@ -33,10 +35,6 @@ type label struct {
 	HasFallback bool   `json:"hasFallback"`
 	// Programs holds the ID of the program for each hook.
 	Programs map[policy.FastPath]ebpf.ProgramID `json:"programs"`
-	// NoConntrack says why the programs cannot ask conntrack; it is empty if they can.
-	NoConntrack string `json:"noConntrack,omitempty"`
-	// ConntrackRefused is set if the lookup is there and the verifier refused it, so trying again is no use.
-	ConntrackRefused bool `json:"conntrackRefused,omitempty"`
 	// NoXDP says why the kernel refused the XDP program.
 	NoXDP string `json:"noXdp,omitempty"`
 }
@@ -128,6 +126,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 		HiddenPortsCounter: counters[policy.IDOf(policy.HiddenPorts)], JiffiesPerSecond: jiffiesPerSecond(),
 		UsesVia: usesVia(rs), HasFallback: hasFallback,
 	}
+	settings.SetsWithVia.Words = maskOf(rs, func(set *policy.IPSet) bool { return len(set.Via) > 0 }).Words
 	t.fillRules(rs, counters)
 	if t.fillIPSets(rs.IPSets, &settings); t.err != nil {
 		return nil, t.err
@@ -146,10 +145,9 @@ func (g *generation) writeLabel() error {
 	return writeNote(filepath.Join(g.dir, labelNote), text)
 }
 
-// loadPrograms always loads the tc program: it serves the interfaces that refuse XDP.
+// loadPrograms always loads the tc programs: they serve the interfaces that refuse XDP.
 func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy.FastPath) error {
 	load := func(hook policy.FastPath) error {
-		settings.HasConntrack = g.NoConntrack == ""
 		program, err := loadProgram(t, programNames[hook], settings)
 		if err != nil {
 			return err
@@ -161,13 +159,9 @@ func (g *generation) loadPrograms(t *tables, settings bpfSettings, wanted policy
 		return program.Pin(filepath.Join(g.dir, programNames[hook]))
 	}
 
-	if err := findConntrack(); err != nil {
-		g.NoConntrack = err.Error()
-	}
 	err := load(policy.TC)
-	if isRefusal(err) && g.NoConntrack == "" {
-		g.NoConntrack, g.ConntrackRefused = "the kernel refused the conntrack lookup: "+err.Error(), true
-		err = load(policy.TC)
+	if err == nil {
+		err = load(egress)
 	}
 	if isRefusal(err) {
 		return unavailable("the kernel refused the program; use Linux 6.1 or later with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, "+

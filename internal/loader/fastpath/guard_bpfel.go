@@ -36,6 +36,7 @@ const (
 	bpfConstantMAX_INDEX_DEPTH  bpfConstant = 6
 	bpfConstantMAX_SEARCH_STEPS bpfConstant = 23
 	bpfConstantSHORTCUT_SLOTS   bpfConstant = 64
+	bpfConstantFLOW_SECONDS     bpfConstant = 120
 	bpfConstantTCP_PORTS        bpfConstant = 0
 	bpfConstantUDP_PORTS        bpfConstant = 65536
 	bpfConstantSCTP_PORTS       bpfConstant = 131072
@@ -91,6 +92,39 @@ type bpfEventBudget struct {
 	Spent uint64
 }
 
+type bpfFlow struct {
+	_    structs.HostLayout
+	Peer struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+	Local struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+	PeerPort  uint16
+	LocalPort uint16
+	IpVersion uint16
+	Protocol  uint16
+}
+
+type bpfFlowTimer struct {
+	_         structs.HostLayout
+	ExpiresNs uint64
+	Closing   uint64
+}
+
+type bpfForgedPrefix struct {
+	_          structs.HostLayout
+	PrefixBits uint32
+	Ifindex    uint32
+	IpVersion  uint32
+	Address    struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+}
+
 type bpfIndexNode struct {
 	_         structs.HostLayout
 	BaseHigh  uint64
@@ -111,9 +145,11 @@ type bpfInterface struct {
 	_                 structs.HostLayout
 	CountsHere        bpfIpSetMask
 	CountsHereOrAbove bpfIpSetMask
+	Wire              uint32
+	Name              [16]uint8
 	Audits            bool
 	BelowBridge       bool
-	_                 [6]byte
+	_                 [2]byte
 }
 
 type bpfIpSetMask struct {
@@ -153,16 +189,19 @@ type bpfRule struct {
 }
 
 type bpfSettings struct {
-	_                  structs.HostLayout
+	_           structs.HostLayout
+	SetsWithVia struct {
+		_     structs.HostLayout
+		Words [6]uint64
+	}
 	HiddenPortsCounter uint32
 	JiffiesPerSecond   uint32
 	UnusedIndexLevels  uint32
 	UnusedSearchSteps  uint32
 	SkipsPrefilter     [2]bool
 	UsesVia            bool
-	HasConntrack       bool
 	HasFallback        bool
-	_                  [3]byte
+	_                  [4]byte
 }
 
 // Names of all BPF objects in the ELF.
@@ -171,21 +210,28 @@ type bpfSettings struct {
 const (
 	bpfMapAuditedSources  = "audited_sources"
 	bpfMapCounts          = "counts"
+	bpfMapDefersReplies   = "defers_replies"
 	bpfMapDestinations    = "destinations"
 	bpfMapEthernetDevices = "ethernet_devices"
 	bpfMapEventBudgets    = "event_budgets"
 	bpfMapEvents          = "events"
+	bpfMapForgedSources   = "forged_sources"
 	bpfMapIndexNodes      = "index_nodes"
 	bpfMapIndexSlots      = "index_slots"
 	bpfMapInterfaces      = "interfaces"
 	bpfMapLastEvent       = "last_event"
 	bpfMapMemberships     = "memberships"
+	bpfMapNewSources      = "new_sources"
 	bpfMapOwnAddresses    = "own_addresses"
+	bpfMapOwnConnections  = "own_connections"
+	bpfMapOwnFlows        = "own_flows"
+	bpfMapPeerFlows       = "peer_flows"
 	bpfMapPrefilterBits   = "prefilter_bits"
 	bpfMapRanges4         = "ranges4"
 	bpfMapRanges6         = "ranges6"
 	bpfMapRuleNumbers     = "rule_numbers"
 	bpfMapRules           = "rules"
+	bpfProgPortguardOut   = "portguard_out"
 	bpfProgPortguardTc    = "portguard_tc"
 	bpfProgPortguardXdp   = "portguard_xdp"
 	bpfVarConstants       = "constants"
@@ -234,6 +280,7 @@ type bpfSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfProgramSpecs struct {
+	PortguardOut *ebpf.ProgramSpec `ebpf:"portguard_out"`
 	PortguardTc  *ebpf.ProgramSpec `ebpf:"portguard_tc"`
 	PortguardXdp *ebpf.ProgramSpec `ebpf:"portguard_xdp"`
 }
@@ -244,16 +291,22 @@ type bpfProgramSpecs struct {
 type bpfMapSpecs struct {
 	AuditedSources  *ebpf.MapSpec `ebpf:"audited_sources"`
 	Counts          *ebpf.MapSpec `ebpf:"counts"`
+	DefersReplies   *ebpf.MapSpec `ebpf:"defers_replies"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
 	EventBudgets    *ebpf.MapSpec `ebpf:"event_budgets"`
 	Events          *ebpf.MapSpec `ebpf:"events"`
+	ForgedSources   *ebpf.MapSpec `ebpf:"forged_sources"`
 	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.MapSpec `ebpf:"index_slots"`
 	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
 	LastEvent       *ebpf.MapSpec `ebpf:"last_event"`
 	Memberships     *ebpf.MapSpec `ebpf:"memberships"`
+	NewSources      *ebpf.MapSpec `ebpf:"new_sources"`
 	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
+	OwnConnections  *ebpf.MapSpec `ebpf:"own_connections"`
+	OwnFlows        *ebpf.MapSpec `ebpf:"own_flows"`
+	PeerFlows       *ebpf.MapSpec `ebpf:"peer_flows"`
 	PrefilterBits   *ebpf.MapSpec `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.MapSpec `ebpf:"ranges4"`
 	Ranges6         *ebpf.MapSpec `ebpf:"ranges6"`
@@ -291,16 +344,22 @@ func (o *bpfObjects) Close() error {
 type bpfMaps struct {
 	AuditedSources  *ebpf.Map `ebpf:"audited_sources"`
 	Counts          *ebpf.Map `ebpf:"counts"`
+	DefersReplies   *ebpf.Map `ebpf:"defers_replies"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
 	EventBudgets    *ebpf.Map `ebpf:"event_budgets"`
 	Events          *ebpf.Map `ebpf:"events"`
+	ForgedSources   *ebpf.Map `ebpf:"forged_sources"`
 	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.Map `ebpf:"index_slots"`
 	Interfaces      *ebpf.Map `ebpf:"interfaces"`
 	LastEvent       *ebpf.Map `ebpf:"last_event"`
 	Memberships     *ebpf.Map `ebpf:"memberships"`
+	NewSources      *ebpf.Map `ebpf:"new_sources"`
 	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
+	OwnConnections  *ebpf.Map `ebpf:"own_connections"`
+	OwnFlows        *ebpf.Map `ebpf:"own_flows"`
+	PeerFlows       *ebpf.Map `ebpf:"peer_flows"`
 	PrefilterBits   *ebpf.Map `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.Map `ebpf:"ranges4"`
 	Ranges6         *ebpf.Map `ebpf:"ranges6"`
@@ -312,16 +371,22 @@ func (m *bpfMaps) Close() error {
 	return _BpfClose(
 		m.AuditedSources,
 		m.Counts,
+		m.DefersReplies,
 		m.Destinations,
 		m.EthernetDevices,
 		m.EventBudgets,
 		m.Events,
+		m.ForgedSources,
 		m.IndexNodes,
 		m.IndexSlots,
 		m.Interfaces,
 		m.LastEvent,
 		m.Memberships,
+		m.NewSources,
 		m.OwnAddresses,
+		m.OwnConnections,
+		m.OwnFlows,
+		m.PeerFlows,
 		m.PrefilterBits,
 		m.Ranges4,
 		m.Ranges6,
@@ -342,12 +407,14 @@ type bpfVariables struct {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfPrograms struct {
+	PortguardOut *ebpf.Program `ebpf:"portguard_out"`
 	PortguardTc  *ebpf.Program `ebpf:"portguard_tc"`
 	PortguardXdp *ebpf.Program `ebpf:"portguard_xdp"`
 }
 
 func (p *bpfPrograms) Close() error {
 	return _BpfClose(
+		p.PortguardOut,
 		p.PortguardTc,
 		p.PortguardXdp,
 	)

@@ -1,12 +1,16 @@
 package fastpath
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"portguard/internal/host"
 	"portguard/internal/loader/layer"
@@ -30,10 +34,10 @@ type Reading struct {
 	Interfaces []Interface
 	// Audits is the value for layer.Want.FastPathAudits.
 	Audits []int
-	// NoConntrack says why the program cannot ask conntrack about replies; it is empty if it can.
-	NoConntrack string
-	// Defers is set if the program leaves such packets to the fallback.
-	Defers bool
+	// Renamed names the interfaces whose names have changed under a policy with `via`.
+	Renamed []string
+	// Unrecorded says where and why this side's flows are not recorded.
+	Unrecorded []string
 	// Clsact is set if a tc filter holds the program somewhere.
 	Clsact bool
 }
@@ -65,7 +69,7 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 	defer pl.found.close()
 
 	current := pl.current
-	r := Reading{NoConntrack: current.NoConntrack, Defers: current.HasFallback}
+	r := Reading{Unrecorded: pl.unrecorded(current)}
 	r.Present, r.Digest = current.Ruleset != "" || pl.found.anyAttached(), current.Ruleset
 	r.Unfinished, r.Unavailable = p.hasNext(), readNote(p.pin(refusalNote))
 	if label, err := os.Stat(filepath.Join(current.dir, labelNote)); err == nil {
@@ -94,15 +98,14 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 		r.Drift = append(r.Drift, "the fast path holds another policy")
 	default:
 		r.Drift = pl.damage()
-		r.Lag = p.lag(pl, want.Host)
-		r.MissedFlows = len(r.Lag) > 0
+		p.addLag(&r, pl)
 	}
 	return r, nil
 }
 
 func (r *Reading) addInterface(pl *plan, iface *host.Interface) {
 	found, looked := pl.found.interfaces[iface.Index]
-	if !looked {
+	if !looked || isLocal(iface) && len(found.ours) == 0 {
 		return
 	}
 	status := Interface{Name: iface.Name, Hook: policy.NoFastPath, Behind: found.behindFilter}
@@ -119,7 +122,8 @@ func (r *Reading) addInterface(pl *plan, iface *host.Interface) {
 	case !pl.has(iface.Index):
 		status.Reason = "the policy does not ask for it here"
 	case status.Hook != policy.NoFastPath:
-		_, status.Reason = pl.hookFor(iface, pl.current)
+		_, reason := pl.hookFor(iface, pl.current)
+		status.Reason = cmp.Or(reason, "`portguard apply` or the daemon changes the hook")
 	case r.Unavailable != "":
 		status.Reason = r.Unavailable
 	default:
@@ -130,30 +134,45 @@ func (r *Reading) addInterface(pl *plan, iface *host.Interface) {
 	r.Interfaces = append(r.Interfaces, status)
 }
 
-// lag compares the current generation's picture of the host with the host.
-func (p *Path) lag(pl *plan, h *host.Snapshot) (lag []string) {
+// addLag compares the current generation's picture of the host with the host.
+func (p *Path) addLag(r *Reading, pl *plan) {
 	if unmatched := pl.unmatched(); unmatched != "" {
-		lag = append(lag, unmatched)
+		r.Lag = append(r.Lag, unmatched)
 	}
 	if !pl.current.isOwn() {
-		return lag // Another version's maps cannot be read.
+		r.MissedFlows = true
+		return // Another version's maps cannot be read.
 	}
+	r.MissedFlows = slices.ContainsFunc(pl.exits, pl.lacksRecorder)
+	entries := pl.entries(pl.current.HasFallback)
 	for _, iface := range pl.interfaces {
 		held, covered := pl.covered[uint32(iface.Index)]
-		if !covered {
-			lag = append(lag, fmt.Sprintf("%q is new to the fast path", iface.Name))
-		} else if held != pl.entryFor(iface, held.Audits) {
-			lag = append(lag, fmt.Sprintf("%q has changed since the fast path was told of it", iface.Name))
+		wanted := entries[uint32(iface.Index)]
+		wanted.Audits = held.Audits
+		switch {
+		case !covered:
+			r.Lag = append(r.Lag, fmt.Sprintf("%q is new to the fast path", iface.Name))
+		case held.Name != wanted.Name:
+			r.Renamed = append(r.Renamed, fmt.Sprintf("the fast path still knows %q as %q", iface.Name, unix.ByteSliceToString(held.Name[:])))
+		case held != wanted:
+			r.Lag = append(r.Lag, fmt.Sprintf("%q has changed since the fast path was told of it", iface.Name))
 		}
+		r.MissedFlows = r.MissedFlows || held != wanted
 	}
-	if p.hasFollowed(pl.current, h) {
-		return lag
+	if held, err := readMap[bpfForgedPrefix, bool](pl.current, bpfMapForgedSources); err != nil || !maps.Equal(held, pl.forgedSources()) {
+		r.Lag = append(r.Lag, "the routes to private addresses have changed since the fast path was told of them")
+	}
+	if p.hasFollowed(pl.current, pl.host) {
+		return
 	}
 	held, err := readMap[bpfDestination, bool](pl.current, bpfMapDestinations)
-	if err != nil || !maps.Equal(held, destinationsOf(h)) {
-		lag = append(lag, "this node's addresses have changed since the fast path was told of them")
+	if err != nil || !maps.Equal(held, destinationsOf(pl.host)) {
+		r.Lag = append(r.Lag, "this node's addresses have changed since the fast path was told of them")
 	}
-	return lag
+	// Every pod brings a link-local address, on a link that is not guarded.
+	r.MissedFlows = r.MissedFlows || slices.ContainsFunc(pl.host.Local, func(local netip.Prefix) bool {
+		return !held[destinationOf(local.Addr(), versionBits+local.Bits())] && !local.Addr().IsLinkLocalUnicast()
+	})
 }
 
 func (p *Path) hasFollowed(g *generation, h *host.Snapshot) bool {

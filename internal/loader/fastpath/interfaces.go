@@ -2,6 +2,7 @@ package fastpath
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"portguard/internal/host"
@@ -11,22 +12,27 @@ import (
 // selection is the interfaces on which a Ruleset wants the fast path.
 type selection struct {
 	rules      *policy.Ruleset
+	host       *host.Snapshot
+	usesVia    bool
 	interfaces []*host.Interface
+	// exits holds the interfaces by which a flow may leave whose replies come in on those.
+	exits []*host.Interface
 	// uppers holds, by index, the devices that may take a packet over from an interface.
 	uppers map[int][]*host.Interface
 }
 
 func selectInterfaces(rs *policy.Ruleset, h *host.Snapshot) *selection {
-	s := &selection{rules: rs, uppers: map[int][]*host.Interface{}}
+	s := &selection{rules: rs, host: h, uppers: map[int][]*host.Interface{}}
 	if rs == nil || rs.FastPath == policy.NoFastPath {
 		return s
 	}
+	s.usesVia = usesVia(rs)
 	for i := range h.Interfaces {
 		iface := &h.Interfaces[i]
 		if iface.Parent != 0 {
 			s.uppers[iface.Parent] = append(s.uppers[iface.Parent], iface)
 		}
-		if master := h.Interface(iface.Master); master != nil {
+		if master := h.Interface(iface.Master); master != nil && !isLocal(master) {
 			s.uppers[iface.Index] = append(s.uppers[iface.Index], master)
 		}
 	}
@@ -36,12 +42,20 @@ func selectInterfaces(rs *policy.Ruleset, h *host.Snapshot) *selection {
 		}
 	}
 	slices.SortFunc(s.interfaces, func(a, b *host.Interface) int { return a.Index - b.Index })
+	for i := range h.Interfaces {
+		if iface := &h.Interfaces[i]; len(s.interfaces) > 0 && !isLocal(iface) && (!iface.PerPod || s.has(iface.Index)) {
+			s.exits = append(s.exits, iface)
+		}
+	}
 	return s
 }
 
+// isLocal reports whether all that tc sees on a device is the node talking to itself.
+func isLocal(iface *host.Interface) bool { return iface.Loopback || iface.Kind == "vrf" }
+
 func isNamed(rs *policy.Ruleset, iface *host.Interface) bool {
-	if iface.Loopback || len(rs.Interfaces) == 0 {
-		return !iface.Loopback && !iface.PerPod
+	if isLocal(iface) || len(rs.Interfaces) == 0 {
+		return !isLocal(iface) && !iface.PerPod
 	}
 	return rs.NamesInterface(iface.Name)
 }
@@ -64,30 +78,37 @@ func (s *selection) add(iface *host.Interface) {
 		return
 	}
 	s.interfaces = append(s.interfaces, iface)
-	// A lower device leaves the last word on `via`, and on what a bridge may pass on, to those above it.
+	// A lower device leaves the last word on `via`, on forged sources and on what a bridge may pass on, to those above it.
 	for _, upper := range s.uppers[iface.Index] {
-		if usesVia(s.rules) || upper.Kind == "bridge" {
+		if s.usesVia || upper.Kind == "bridge" || !s.host.Forged(upper).IsEmpty() {
 			s.add(upper)
 		}
 	}
 }
 
-// countsOn returns the sets that count on the named interface.
-func (s *selection) countsOn(name string) (mask bpfIpSetMask) {
-	for i := range s.rules.IPSets {
-		if set := &s.rules.IPSets[i]; len(set.Via) == 0 || name != "" && set.CountsOn(name) {
-			mask.add(i)
-		}
+// countsOn returns the IP sets that count on an interface.
+func (s *selection) countsOn(iface *host.Interface) bpfIpSetMask {
+	var names []string
+	if iface.Name != "" {
+		names = s.host.ViaNames(iface)
 	}
-	return mask
+	return maskOf(s.rules, func(set *policy.IPSet) bool { return len(set.Via) == 0 || slices.ContainsFunc(names, set.CountsOn) })
 }
 
-// entryFor tells the program about an interface.
-func (s *selection) entryFor(iface *host.Interface, audits bool) bpfInterface {
-	here := s.countsOn(iface.Name)
-	entry := bpfInterface{CountsHere: here, CountsHereOrAbove: here, Audits: audits}
+// awaitsInterface reports whether a `via` name fits no interface, so that one may yet be given it.
+func (s *selection) awaitsInterface(set *policy.IPSet) bool {
+	return slices.ContainsFunc(set.Via, func(pattern string) bool {
+		one := policy.IPSet{Via: []string{pattern}}
+		return !slices.ContainsFunc(s.host.Interfaces, func(iface host.Interface) bool { return one.CountsOn(iface.Name) })
+	})
+}
+
+// stackedEntry tells the program about an interface and the devices above it.
+func (s *selection) stackedEntry(iface *host.Interface) bpfInterface {
+	here := s.countsOn(iface)
+	entry := bpfInterface{CountsHere: here, CountsHereOrAbove: here}
 	for _, upper := range s.uppers[iface.Index] {
-		above := s.entryFor(upper, audits)
+		above := s.stackedEntry(upper)
 		entry.CountsHereOrAbove.merge(above.CountsHereOrAbove)
 		// A master takes every packet, and nothing in a frame shows that an ipvlan will take it.
 		if upper.Index == iface.Master || upper.Kind == "ipvlan" {
@@ -107,10 +128,41 @@ func (s *selection) whyNotXDP(iface *host.Interface) string {
 		return "XDP needs an Ethernet header"
 	case iface.Kind == "bond":
 		return "XDP runs on the bond's ports"
-	case s.entryFor(iface, false).BelowBridge:
+	case s.stackedEntry(iface).BelowBridge:
 		return "XDP cannot tell which frames the bridge above passes on"
-	case usesVia(s.rules) && slices.ContainsFunc(s.uppers[iface.Index], func(u *host.Interface) bool { return u.Parent == iface.Index }):
+	case s.usesVia && slices.ContainsFunc(s.uppers[iface.Index], func(u *host.Interface) bool { return u.Parent == iface.Index }):
 		return "`via` needs to know which device above takes a packet, and XDP cannot tell"
+	case s.rules.Fallback == policy.NoFallback && s.carriesVLAN(iface) && !s.host.Forged(iface).IsEmpty():
+		return "it is public, and XDP cannot tell a forged private source from one for the VLAN above"
 	}
 	return ""
+}
+
+func (s *selection) carriesVLAN(iface *host.Interface) bool {
+	return slices.ContainsFunc(s.uppers[iface.Index], func(upper *host.Interface) bool { return upper.Kind == "vlan" })
+}
+
+// isConfigured reports whether whatever sets up the network is done with an interface.
+func (s *selection) isConfigured(iface *host.Interface) bool {
+	hasAddress := slices.ContainsFunc(iface.Addresses, func(address netip.Prefix) bool { return !address.Addr().IsLinkLocalUnicast() })
+	return iface.Up && (hasAddress || slices.ContainsFunc(s.uppers[iface.Index], s.isConfigured))
+}
+
+// forgedSources gives the entries of the map of that name.
+func (s *selection) forgedSources() map[bpfForgedPrefix]bool {
+	const ifindexBits = 32
+	entries := map[bpfForgedPrefix]bool{}
+	for _, iface := range s.interfaces {
+		// A NIC may take the tag off before XDP sees it.
+		if s.rules.FastPath == policy.XDP && s.carriesVLAN(iface) && s.whyNotXDP(iface) == "" {
+			continue
+		}
+		for prefix := range s.host.Forged(iface).Prefixes() {
+			words, version := wordsOf(prefix.Addr())
+			key := bpfForgedPrefix{PrefixBits: uint32(ifindexBits + versionBits + prefix.Bits()), Ifindex: uint32(iface.Index), IpVersion: uint32(version)}
+			key.Address.Words = words
+			entries[key] = true
+		}
+	}
+	return entries
 }

@@ -77,7 +77,7 @@ func TestLoadWithFewestCapabilities(t *testing.T) {
 			}
 			return tx.Commit()
 		}))
-		if g := readGeneration(f.pin(currentDir)); g.ConntrackRefused || g.NoXDP != "" {
+		if g := readGeneration(f.pin(currentDir)); g.NoXDP != "" {
 			t.Errorf("part of the program was refused: %+v", g.label)
 		}
 		if r := f.read(t, largest()); len(r.Drift) > 0 || r.Interfaces[0].Hook != policy.XDP {
@@ -85,8 +85,8 @@ func TestLoadWithFewestCapabilities(t *testing.T) {
 		}
 		run := f.runnerOf(t, readGeneration(f.pin(currentDir)))
 		for source, want := range map[string]bool{"10.2.126.1": false, "10.2.124.1": true} {
-			for _, hook := range []policy.FastPath{policy.TC, policy.XDP} {
-				if got, err := run(hook, synFrame(netip.MustParseAddr(source))); err != nil || got != want {
+			for _, hook := range ingressHooks {
+				if got, err := run(hook, udpFrame(netip.MustParseAddr(source), 0)); err != nil || got != want {
 					t.Errorf("%s: %s dropped = %v (%v), want %v", hook, source, got, err, want)
 				}
 			}

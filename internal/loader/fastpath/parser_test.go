@@ -34,14 +34,6 @@ func udpFrame(source netip.Addr, tags int, headers ...byte) []byte {
 	return append(frame, udp...)
 }
 
-// synFrame is udpFrame from an IPv4 source, turned into a bare SYN.
-func synFrame(source netip.Addr) []byte {
-	const protocol, flags = 14 + 9, 14 + 20 + 13
-	frame := udpFrame(source, 0)
-	frame[protocol], frame[flags] = unix.IPPROTO_TCP, 0x02
-	return frame
-}
-
 // modelled is a frame as a plain reading of the rules sees it.
 type modelled struct {
 	policy.Packet
@@ -56,8 +48,8 @@ type modelled struct {
 func model(frame []byte) (m modelled) {
 	m.Interface, m.PortsHidden = "eth0", true
 	ethertype, rest := be.Uint16(frame[12:]), frame[14:]
-	for tags := 0; ethertype == unix.ETH_P_8021Q || ethertype == unix.ETH_P_8021AD; tags++ {
-		if tags == 8 || len(rest) < 4 {
+	for ethertype == unix.ETH_P_8021Q || ethertype == unix.ETH_P_8021AD {
+		if len(rest) < 4 {
 			return m
 		}
 		ethertype, rest = be.Uint16(rest[2:]), rest[4:]
@@ -113,13 +105,11 @@ func (m *modelled) readIPv6(ip []byte) {
 	m.Protocol, m.PortsHidden, m.transport = policy.Protocol(next), false, from(ip, offset)
 }
 
-func (m *modelled) dropped(rs *policy.Ruleset, hasConntrack bool) bool {
-	const synAck, syn = 0x12, 0x02
+func (m *modelled) dropped(rs *policy.Ruleset) bool {
 	if m.ignored || m.destination.IsValid() && m.destination.AsSlice()[0] >= 0x80 {
 		return false
 	}
-	cannotOpen := !m.PortsHidden && m.Protocol == policy.TCP && !m.fragment && len(m.transport) > 13 && m.transport[13]&synAck != syn
-	return rs.Judge(m.Packet).Action == policy.Drop && (hasConntrack || !cannotOpen)
+	return rs.Judge(m.Packet).Action == policy.Drop
 }
 
 // parserCheck returns a function that holds both programs to the model, and reports whether they drop.
@@ -128,15 +118,14 @@ func parserCheck(t testing.TB) func(t *testing.T, frame []byte) bool {
 	rs := guarding(policy.XDP, setOf("10.0.0.0/24", "fd00::/64"))
 	rs.Rules[0].Ports = append(rs.Rules[0].Ports, policy.PortRange{Protocol: unix.IPPROTO_IPIP})
 	run := f.judge(t, rs)
-	hasConntrack := readGeneration(f.pin(currentDir)).NoConntrack == ""
 	return func(t *testing.T, frame []byte) bool {
 		const largestTestRun = 3000
 		if len(frame) < 14 || len(frame) > largestTestRun {
 			return false
 		}
 		m := model(frame)
-		want := m.dropped(rs, hasConntrack)
-		for hook := range programNames {
+		want := m.dropped(rs)
+		for _, hook := range ingressHooks {
 			got, err := run(hook, frame)
 			// The test runner itself refuses an skb with a truncated IP header.
 			if errors.Is(err, unix.EINVAL) && hook == policy.TC && len(frame) < 54 {

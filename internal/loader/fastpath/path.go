@@ -65,6 +65,8 @@ func New(bpffs, namespaceID string) *Path {
 
 func (p *Path) pin(name string) string { return filepath.Join(p.dir, name) }
 
+func (p *Path) dispatcher() dispatcher { return dispatcher{p.pin(dispatcherDir)} }
+
 // hasNext reports whether a change has left a generation that it did not get to publish.
 func (p *Path) hasNext() bool { return allPinned(p.dir, []string{nextDir}) }
 

@@ -22,6 +22,10 @@ import (
 var persistentPins = map[string]string{
 	bpfMapCounts:         "counts-v1",
 	bpfMapAuditedSources: "sightings-v1",
+	bpfMapNewSources:     "new-sources-v1",
+	bpfMapOwnConnections: "own-connections-v1",
+	bpfMapOwnFlows:       "own-flows-v1",
+	bpfMapPeerFlows:      "peer-flows-v1",
 	bpfMapEvents:         "events-v1",
 	bpfMapLastEvent:      "last-event-v1",
 	bpfMapEventBudgets:   "event-budgets-v1",
@@ -89,18 +93,21 @@ func entriesOf[K comparable, V any](m *ebpf.Map) (map[K]V, error) {
 	}
 }
 
-// AuditedSources implements layer.Layer.
+// AuditedSources implements layer.Layer. A source that is just leaving the newcomers may be missing.
 func (p *Path) AuditedSources() ([]layer.AuditedSource, error) {
-	entries, err := readPersistent[bpfAuditedSourceKey, bpfAuditedSource](p, bpfMapAuditedSources)
+	regulars, regularsErr := readPersistent[bpfAuditedSourceKey, bpfAuditedSource](p, bpfMapAuditedSources)
+	newcomers, newcomersErr := readPersistent[bpfAuditedSourceKey, bpfAuditedSource](p, bpfMapNewSources)
 	boot := bootTime()
-	sources := make([]layer.AuditedSource, 0, len(entries))
-	for key, seen := range entries {
-		sources = append(sources, layer.AuditedSource{
-			Rule: policy.RuleID(key.Rule), Source: addrFrom(key.Source.Words, uint8(key.IpVersion)), Packets: seen.Packets,
-			First: boot.Add(time.Duration(seen.FirstBootNs)), Last: boot.Add(time.Duration(seen.LastBootNs)),
-		})
+	sources := make([]layer.AuditedSource, 0, len(regulars)+len(newcomers))
+	for _, entries := range []map[bpfAuditedSourceKey]bpfAuditedSource{regulars, newcomers} {
+		for key, seen := range entries {
+			sources = append(sources, layer.AuditedSource{
+				Rule: policy.RuleID(key.Rule), Source: addrFrom(key.Source.Words, uint8(key.IpVersion)), Packets: seen.Packets,
+				First: boot.Add(time.Duration(seen.FirstBootNs)), Last: boot.Add(time.Duration(seen.LastBootNs)),
+			})
+		}
 	}
-	return sources, err
+	return sources, errors.Join(regularsErr, newcomersErr)
 }
 
 // bootTime is the moment from which the program's time stamps count.

@@ -2,6 +2,7 @@ package fastpath
 
 import (
 	"fmt"
+	"slices"
 
 	"portguard/internal/host"
 	"portguard/internal/loader/layer"
@@ -48,6 +49,10 @@ func (pl *plan) hookFor(iface *host.Interface, g *generation) (policy.FastPath, 
 	if reason == "" {
 		reason = g.refusal(policy.XDP, iface.Index)
 	}
+	// Some drivers refuse a jumbo MTU while a program is attached, and at boot the guard comes first.
+	if reason == "" && pl.found.interfaces[iface.Index].on(policy.XDP) == nil && !pl.isConfigured(iface) {
+		reason = "XDP waits until the link is up and has an address"
+	}
 	if reason != "" {
 		return policy.TC, reason
 	}
@@ -62,9 +67,22 @@ func (pl *plan) audits(iface *host.Interface, hasFallback bool) bool {
 
 // entries gives the contents of the interfaces map.
 func (pl *plan) entries(hasFallback bool) map[uint32]bpfInterface {
-	entries := map[uint32]bpfInterface{0: pl.entryFor(&host.Interface{}, false)}
+	entries := map[uint32]bpfInterface{0: pl.stackedEntry(&host.Interface{})}
+	awaiting := maskOf(pl.rules, pl.awaitsInterface)
 	for _, iface := range pl.interfaces {
-		entries[uint32(iface.Index)] = pl.entryFor(iface, pl.audits(iface, hasFallback))
+		entry := pl.stackedEntry(iface)
+		entry.Audits, entry.Wire = pl.audits(iface, hasFallback), uint32(pl.host.SameWire(iface)[0].Index)
+		if pl.usesVia {
+			copy(entry.Name[:], iface.Name)
+		}
+		// The program knows no names. Where one may yet change, `via` is left to the fallback, which does.
+		if hasFallback && !pl.found.interfaces[iface.Index].sharedTC {
+			entry.CountsHere.merge(awaiting)
+			if !iface.Up {
+				entry.CountsHere = maskOf(pl.rules, func(*policy.IPSet) bool { return true })
+			}
+		}
+		entries[uint32(iface.Index)] = entry
 	}
 	return entries
 }
@@ -76,7 +94,13 @@ func (pl *plan) damage() (damage []string) {
 		if len(found.ours) == 0 && pl.wasCovered(iface) && pl.current.refusal(policy.TC, iface.Index) == "" {
 			damage = append(damage, fmt.Sprintf("the fast path was detached from %q", iface.Name))
 		}
-		for _, a := range found.ours {
+		if len(found.ours) > 0 && pl.lacksRecorder(iface) && pl.current.isOwn() {
+			damage = append(damage, fmt.Sprintf("the egress program was detached from %q", iface.Name))
+		}
+	}
+	for _, iface := range pl.exits {
+		found := pl.found.interfaces[iface.Index]
+		for _, a := range slices.Concat(found.ours, found.recorders) {
 			switch {
 			case a.stray:
 				damage = append(damage, fmt.Sprintf("a portguard program on %q is pinned in another bpffs, or not at all", iface.Name))
@@ -87,5 +111,11 @@ func (pl *plan) damage() (damage []string) {
 			}
 		}
 	}
-	return damage
+	return slices.Compact(damage)
+}
+
+// lacksRecorder reports whether an interface could have the egress program, and has not.
+func (pl *plan) lacksRecorder(iface *host.Interface) bool {
+	found := pl.found.interfaces[iface.Index]
+	return len(found.recorders) == 0 && !found.ingressQdisc && pl.current.refusal(egress, iface.Index) == ""
 }

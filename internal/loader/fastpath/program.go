@@ -2,16 +2,12 @@ package fastpath
 
 import (
 	"crypto/sha256"
-	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/btf"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/policy"
@@ -20,10 +16,7 @@ import (
 // programPrefix starts the name of every program and tc filter of ours, in every version.
 const programPrefix = "portguard"
 
-var (
-	embeddedSpec = sync.OnceValues(loadBpf)
-	kernelTypes  = btf.NewCache()
-)
+var embeddedSpec = sync.OnceValues(loadBpf)
 
 // objectDigest tells this binary's program from that of another version.
 var objectDigest = sync.OnceValue(func() string { return fmt.Sprintf("%x", sha256.Sum256(_BpfBytes)) })
@@ -55,47 +48,12 @@ func loadProgram(t *tables, name string, settings bpfSettings) (*ebpf.Program, e
 	}
 	program := spec.Programs[name]
 	spec.Programs = map[string]*ebpf.ProgramSpec{name: program}
-	if !settings.HasConntrack {
-		// The calls are dead code now, but the library would still look for them in the kernel.
-		for i, ins := range program.Instructions {
-			if ins.IsKfuncCall() {
-				program.Instructions[i] = asm.Mov.Imm(asm.R0, 0).WithSource(ins.Source())
-			}
-		}
-	}
-	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: t.maps, Cache: kernelTypes})
+	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: t.maps})
 	if err != nil {
 		return nil, err
 	}
 	defer collection.Close()
 	return collection.DetachProgram(name), nil
-}
-
-// findConntrack says why the program cannot ask conntrack, or returns nil if it can.
-func findConntrack() error {
-	// Linux 6.0 added this kfunc. Before it, the lookup does not always give a flow's direction.
-	const marker, module = "bpf_ct_insert_entry", "nf_conntrack"
-	kernel, err := kernelTypes.Kernel()
-	if err != nil {
-		return fmt.Errorf("the kernel has no BTF: %w", err)
-	}
-	var function *btf.Func
-	if kernel.TypeByName(marker, &function) == nil {
-		return nil
-	}
-	if _, err := os.Stat("/sys/kernel/btf/" + module); err != nil {
-		return errors.New("the module " + module + " is not loaded, or offers eBPF no lookup")
-	}
-	if spec, err := kernelTypes.Module(module); err != nil || spec.TypeByName(marker, &function) != nil {
-		return errors.New("this kernel's conntrack offers eBPF no lookup (Linux 6.0 does)")
-	}
-	var handles btf.HandleIterator
-	handles.Next()
-	defer handles.Handle.Close()
-	if handles.Err() != nil {
-		return errors.New("finding conntrack's lookup in its module needs CAP_SYS_ADMIN")
-	}
-	return nil
 }
 
 // programID asks the kernel for a program's ID.

@@ -17,6 +17,15 @@ func (m *bpfIpSetMask) merge(other bpfIpSetMask) {
 	}
 }
 
+func maskOf(rs *policy.Ruleset, holds func(*policy.IPSet) bool) (mask bpfIpSetMask) {
+	for i := range rs.IPSets {
+		if holds(&rs.IPSets[i]) {
+			mask.add(i)
+		}
+	}
+	return mask
+}
+
 // memberships numbers each combination of sets that some address has. Zero is the empty one.
 type memberships struct {
 	masks   []bpfIpSetMask

@@ -67,7 +67,7 @@ func namesIn(t *testing.T, dir string) (names []string) {
 }
 
 func TestAnotherLayoutIsTakenOverWithNoGap(t *testing.T) {
-	for hook := range programNames {
+	for _, hook := range ingressHooks {
 		n, rs := newGuardedNode(t), guarding(hook, setOf(lab.Nodes4))
 		n.apply(t, rs)
 		n.expectGuarded(t)
@@ -104,6 +104,9 @@ func TestAnotherLayoutIsTakenOverWithNoGap(t *testing.T) {
 			t.Errorf("%s: the old generation is still there: %+v", hook, now.label)
 		}
 		wantPins := []string{currentDir, persistentDir}
+		if hook == policy.XDP {
+			wantPins = []string{currentDir, dispatcherDir, persistentDir}
+		}
 		if len(links) > 0 { // A clsact filter has no pin.
 			wantPins = append(wantPins, linksDir)
 		}
@@ -117,7 +120,7 @@ func TestAnotherLayoutIsTakenOverWithNoGap(t *testing.T) {
 }
 
 func TestAProgramPinnedInAnotherBPFFSIsReplaced(t *testing.T) {
-	for hook := range programNames {
+	for _, hook := range ingressHooks {
 		n := newGuardedNode(t)
 		newFixture(t, n.ns).apply(t, guarding(hook, setOf("203.0.113.0/24")))
 		rs := guarding(hook, setOf(lab.Nodes4))

@@ -37,6 +37,7 @@ type Transaction struct {
 	kept     []*attachment
 	added    []anchor
 	switched []*attachment
+	usesXDP  bool
 }
 
 // Begin makes every wanted interface run want.Ruleset. If it fails, it has changed nothing.
@@ -55,7 +56,7 @@ func (p *Path) Begin(want layer.Want, hasFallback bool, beforeStep func(step str
 		path: p, plan: pl, target: pl.current, beforeStep: beforeStep,
 		Reloaded: pl.current.Ruleset != want.Ruleset.Digest(), programs: map[ebpf.ProgramID]*ebpf.Program{},
 	}
-	if err := tx.run(want.Host, hasFallback); err != nil {
+	if err := tx.run(want, hasFallback); err != nil {
 		err = errors.Join(err, tx.Rollback())
 		if errors.Is(err, layer.ErrUnavailable) {
 			p.refused = refusal{err, want.Ruleset.Digest(), time.Now().Add(refusalPause)}
@@ -66,16 +67,34 @@ func (p *Path) Begin(want layer.Want, hasFallback bool, beforeStep func(step str
 	return tx, nil
 }
 
-func (tx *Transaction) run(h *host.Snapshot, hasFallback bool) error {
+func (tx *Transaction) run(want layer.Want, hasFallback bool) error {
 	if err := tx.prepareTarget(hasFallback); err != nil {
 		return err
 	}
-	if err := tx.follow(h); err != nil {
+	if err := errors.Join(tx.follow(want.Host), tx.Record(want.Flows), tx.deferReplies()); err != nil {
 		return err
 	}
 	if unmatched := tx.plan.unmatched(); unmatched != "" {
 		tx.Warnings = append(tx.Warnings, unmatched)
 	}
+	// An answer to a datagram that got in would be recorded as this side's own flow, and let the peer in for
+	// good. So recording starts after guarding, unless an older version guards already and records nothing.
+	if tx.plan.found.anyAttached() && tx.plan.current.Programs[egress] == 0 && !guardsDatagrams(want.Ruleset, policy.Audit) {
+		if err := tx.placeRecorders(); err != nil {
+			return err
+		}
+		return tx.placeGuards()
+	}
+	if err := tx.placeGuards(); err != nil {
+		return err
+	}
+	if tx.Reloaded && (guardsDatagrams(want.Ruleset, policy.Enforce) || guardsDatagrams(want.Ruleset, policy.Audit)) {
+		time.Sleep(settleTime)
+	}
+	return tx.placeRecorders()
+}
+
+func (tx *Transaction) placeGuards() error {
 	for _, iface := range tx.plan.interfaces {
 		if err := tx.cover(iface); err != nil && !isGone(err) {
 			return fmt.Errorf("put the fast path on %q: %w", iface.Name, err)
@@ -108,9 +127,6 @@ func (tx *Transaction) needsGeneration(hasFallback bool) bool {
 	if !current.isOwn() || current.HasFallback != hasFallback || !allPinned(tx.path.pin(persistentDir), persistentPinNames()) {
 		return true
 	}
-	if current.NoConntrack != "" && !current.ConntrackRefused && findConntrack() == nil {
-		return true
-	}
 	// TCX takes a program only once on an interface, so getting ahead again takes a new one.
 	return slices.ContainsFunc(tx.plan.found.all, func(a *attachment) bool { return a.overtaken || a.stray })
 }
@@ -127,7 +143,10 @@ func (tx *Transaction) follow(h *host.Snapshot) error {
 		}
 		last.program, last.host = tx.target.Programs[policy.TC], h
 	}
-	if err := ethernetDevicesOf(tx.plan.interfaces).write(tx.target, bpfMapEthernetDevices); err != nil {
+	if err := ethernetDevicesOf(slices.Concat(tx.plan.interfaces, tx.plan.exits)).write(tx.target, bpfMapEthernetDevices); err != nil {
+		return err
+	}
+	if err := syncHostMap(tx.target, bpfMapForgedSources, tx.plan.forgedSources()); err != nil {
 		return err
 	}
 	return syncHostMap(tx.target, bpfMapInterfaces, tx.plan.entries(tx.target.HasFallback))
@@ -138,9 +157,10 @@ func (tx *Transaction) cover(iface *host.Interface) error {
 	hook, reason := tx.plan.hookFor(iface, tx.target)
 	refused, err := tx.place(iface, hook)
 	if err == nil && refused != "" && hook == policy.XDP {
-		reason = refused
-		refused, err = tx.place(iface, policy.TC)
+		hook, reason = policy.TC, refused
+		refused, err = tx.place(iface, hook)
 	}
+	tx.usesXDP = tx.usesXDP || hook == policy.XDP
 	switch {
 	case err != nil:
 		return err
@@ -186,7 +206,7 @@ func (tx *Transaction) place(iface *host.Interface, hook policy.FastPath) (refus
 	case err == nil:
 		tx.added = append(tx.added, added)
 		return "", os.RemoveAll(notePath)
-	case isGone(err), hook == policy.TC && len(found.ours) > 0:
+	case isGone(err), hook == policy.TC && len(found.ours) > 0, hook == egress && len(found.recorders) > 0:
 		return "", err // A refusal must not cost an interface the guard that it has.
 	case hook == policy.XDP && slices.ContainsFunc(found.ours, func(a *attachment) bool { return a.hook == hook }):
 		return "a stray portguard program held the hook", nil // Commit frees it for the next time.

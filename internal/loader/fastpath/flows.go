@@ -1,0 +1,109 @@
+package fastpath
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"portguard/internal/host"
+	"portguard/internal/policy"
+)
+
+// settleTime lets a server answer the last datagrams that an old policy let in.
+const settleTime = 10 * time.Millisecond
+
+func hasConnections(protocol policy.Protocol) bool {
+	return protocol == policy.TCP || protocol == policy.SCTP
+}
+
+// guardsDatagrams reports whether a rule in that mode guards a protocol in which an answer looks like a question.
+func guardsDatagrams(rs *policy.Ruleset, mode policy.Mode) bool {
+	return slices.ContainsFunc(rs.Rules, func(rule policy.Rule) bool {
+		return rule.Guards() && rule.Mode == mode &&
+			slices.ContainsFunc(rule.Ports, func(ports policy.PortRange) bool { return !hasConnections(ports.Protocol) })
+	})
+}
+
+// Record adds flows to the record in bpf/flows.h, as if the egress program had seen them open.
+func (tx *Transaction) Record(flows []host.Flow) error {
+	if len(flows) == 0 {
+		return nil
+	}
+	connections, connectionsErr := tx.path.persistentMap(bpfMapOwnConnections)
+	defer connections.Close()
+	timed, timedErr := tx.path.persistentMap(bpfMapOwnFlows)
+	defer timed.Close()
+	if connections == nil || timed == nil {
+		return errors.Join(errors.New("the record of this node's flows cannot be opened"), connectionsErr, timedErr)
+	}
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // Every kernel has this clock.
+	timer := bpfFlowTimer{ExpiresNs: uint64(time.Duration(now.Nano()) + time.Duration(bpfConstantFLOW_SECONDS)*time.Second)}
+	for _, flow := range flows {
+		var err error
+		if hasConnections(flow.Protocol) {
+			err = connections.Put(keyOf(flow), true)
+		} else {
+			err = timed.Put(keyOf(flow), timer)
+		}
+		if err != nil {
+			return fmt.Errorf("record the flow from %s to %s: %w", flow.Local, flow.Peer, err)
+		}
+	}
+	return nil
+}
+
+func keyOf(flow host.Flow) *bpfFlow {
+	key := &bpfFlow{PeerPort: networkOrder(flow.Peer.Port()), LocalPort: networkOrder(flow.Local.Port()), Protocol: uint16(flow.Protocol)}
+	var version uint8
+	key.Peer.Words, version = wordsOf(flow.Peer.Addr())
+	key.Local.Words, _ = wordsOf(flow.Local.Addr())
+	key.IpVersion = uint16(version)
+	return key
+}
+
+// placeRecorders puts the egress program on every interface by which a flow may leave.
+func (tx *Transaction) placeRecorders() error {
+	for _, iface := range tx.plan.exits {
+		if tx.plan.found.interfaces[iface.Index].ingressQdisc {
+			continue
+		}
+		if _, err := tx.place(iface, egress); err != nil && !isGone(err) {
+			return fmt.Errorf("put the egress program on %q: %w", iface.Name, err)
+		}
+	}
+	return tx.deferReplies()
+}
+
+// deferReplies leaves replies to the fallback for as long as the egress program may miss packets.
+func (tx *Transaction) deferReplies() error {
+	defers := tx.target.HasFallback && len(tx.plan.unrecorded(tx.target)) > 0
+	m, err := tx.target.openMap(bpfMapDefersReplies)
+	if err != nil {
+		return err
+	}
+	defer m.Close()
+	return m.Put(uint32(0), defers)
+}
+
+// unrecorded says where and why the egress program cannot see every packet.
+func (pl *plan) unrecorded(g *generation) (reasons []string) {
+	for _, iface := range pl.exits {
+		var reason string
+		switch found := pl.found.interfaces[iface.Index]; {
+		case found.ingressQdisc:
+			reason = "its `ingress` qdisc has no egress hook; use a `clsact` qdisc instead"
+		case found.egressBehindFilter:
+			reason = "another kind of tc filter holds egress priority 1"
+		default:
+			reason = g.refusal(egress, iface.Index)
+		}
+		if reason != "" {
+			reasons = append(reasons, fmt.Sprintf("%q: %s", iface.Name, reason))
+		}
+	}
+	return reasons
+}
