@@ -70,7 +70,11 @@ func (a *Answer) notef(format string, args ...any) {
 // explainInterface says how the interface bears on a packet that set lets pass.
 func (a *Answer) explainInterface(rs *policy.Ruleset, h *host.Snapshot, set *policy.IPSet, p policy.Packet) {
 	if !set.CountsOn(p.Interface) {
-		a.notef("%q sits on %q, which the zone's `via` names", p.Interface, p.Parent)
+		if p.Parent != "" && set.CountsOn(p.Parent) {
+			a.notef("%q sits on %q, which the zone's `via` names", p.Interface, p.Parent)
+		} else {
+			a.notef("%q is in the VRF %q, which the zone's `via` names", p.Interface, p.VRF)
+		}
 	}
 	if p.Forged {
 		a.notef("The route back does not leave by the public interface %q, but the zone's `via` trusts it there", p.Interface)

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"slices"
@@ -136,10 +137,7 @@ func (r *routing) forgedOn(s *Snapshot, link *Interface) (addrset.Set, error) {
 	if len(addresses) == 0 || !link.Up { // A link that is down has yet to get its routes.
 		return addrset.Set{}, nil
 	}
-	wire, vrf := s.SameWire(link), 0
-	if master := s.Interface(link.Master); master != nil && master.Kind == "vrf" {
-		vrf = master.Index
-	}
+	wire, vrf := s.SameWire(link), cmp.Or(s.vrfOf(link), &Interface{}).Index
 	onWire := func(exit int) bool {
 		return exit == unknownExit || slices.ContainsFunc(wire, func(other *Interface) bool { return other.Index == exit })
 	}

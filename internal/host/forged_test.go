@@ -86,7 +86,11 @@ func TestForgedInAVRF(t *testing.T) {
 	ns := withTwoNICs(t)
 	run(t, ns, "ip link add red up type vrf table 7", "ip link set wan master red",
 		"ip route add default dev wan table 7", "ip route add blackhole 10.8.0.0/16 table 7")
-	checkForged(t, in(t, ns, host.Read), "wan", "10.8.0.0/16")
+	s := in(t, ns, host.Read)
+	checkForged(t, s, "wan", "10.8.0.0/16")
+	if names := s.ViaNames(s.Named("wan")); !slices.Equal(names, []string{"wan", "red"}) {
+		t.Errorf("via can name it as %q", names)
+	}
 }
 
 func TestNothingIsForgedWhereNoStrangerSends(t *testing.T) {

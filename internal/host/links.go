@@ -36,7 +36,6 @@ func isPerPod(kind, name string) bool {
 	return (kind == "veth" || kind == "netkit") && podLinkName.MatchString(name)
 }
 
-// readLinks leaves out RTEXT_FILTER_VF: with it, a NIC with many virtual functions overflows a message.
 // ReadInterfaces lists the interfaces alone, without their addresses.
 func ReadInterfaces() ([]Interface, error) {
 	socket, err := openRouteSocket()
@@ -47,6 +46,7 @@ func ReadInterfaces() ([]Interface, error) {
 	return readLinks(socket)
 }
 
+// readLinks leaves out RTEXT_FILTER_VF: with it, a NIC with many virtual functions overflows a message.
 func readLinks(socket *routeSocket) ([]Interface, error) {
 	messages, err := socket.dump(unix.RTM_GETLINK,
 		nl.NewIfInfomsg(unix.AF_UNSPEC), nl.NewRtAttr(unix.IFLA_EXT_MASK, nl.Uint32Attr(skipStatistics)))
@@ -64,11 +64,11 @@ func readLinks(socket *routeSocket) ([]Interface, error) {
 func parseLink(message []byte) Interface {
 	header := nl.DeserializeIfInfomsg(message)
 	attrs := parseAttributes(message[unix.SizeofIfInfomsg:])
-	xdp := attrs.nested(unix.IFLA_XDP)
+	info, xdp := attrs.nested(unix.IFLA_LINKINFO), attrs.nested(unix.IFLA_XDP)
 	link := Interface{
 		Index:    int(header.Index),
 		Name:     attrs.text(unix.IFLA_IFNAME),
-		Kind:     cmp.Or(attrs.nested(unix.IFLA_LINKINFO).text(unix.IFLA_INFO_KIND), "device"),
+		Kind:     cmp.Or(info.text(unix.IFLA_INFO_KIND), "device"),
 		Up:       header.Flags&unix.IFF_UP != 0,
 		MTU:      int(attrs.number(unix.IFLA_MTU)),
 		Loopback: header.Flags&unix.IFF_LOOPBACK != 0,
@@ -82,6 +82,10 @@ func parseLink(message []byte) Interface {
 	}
 	if parentIsHere := attrs.value(unix.IFLA_LINK_NETNSID) == nil; parentIsHere && slices.Contains(stackedKinds, link.Kind) {
 		link.Parent = int(attrs.number(unix.IFLA_LINK))
+	}
+	if link.Kind == "bridge" {
+		options := info.nested(unix.IFLA_INFO_DATA)
+		link.CallsNetfilter = options.number(unix.IFLA_BR_NF_CALL_IPTABLES)|options.number(unix.IFLA_BR_NF_CALL_IP6TABLES) != 0
 	}
 	link.PerPod = isPerPod(link.Kind, link.Name)
 	return link
@@ -137,15 +141,29 @@ func (s *Snapshot) SameWire(link *Interface) []*Interface {
 	return wire
 }
 
-// ViaNames returns the names by which a zone's `via` can name link: its own and, for a macvlan or
-// ipvlan that holds an address, that of the device under it.
-func (s *Snapshot) ViaNames(link *Interface) []string {
+// vrfOf returns the VRF that link is in, or nil.
+func (s *Snapshot) vrfOf(link *Interface) *Interface {
+	if master := s.Interface(link.Master); master != nil && master.Kind == "vrf" {
+		return master
+	}
+	return nil
+}
+
+// otherNames returns the names of the device under a macvlan or ipvlan that holds an address, and of link's VRF.
+func (s *Snapshot) otherNames(link *Interface) (parent, vrf string) {
 	// IPv6 gives every link a link-local address.
 	holdsAddress := slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return !p.Addr().IsLinkLocalUnicast() })
-	if parent := s.aliased(link); parent != link && holdsAddress {
-		return []string{link.Name, parent.Name}
+	if under := s.aliased(link); under != link && holdsAddress {
+		parent = under.Name
 	}
-	return []string{link.Name}
+	return parent, cmp.Or(s.vrfOf(link), &Interface{}).Name
+}
+
+// ViaNames returns the names by which a zone's `via` can name link: its own, that of the
+// device under it if it is a macvlan or ipvlan that holds an address, and that of its VRF.
+func (s *Snapshot) ViaNames(link *Interface) []string {
+	parent, vrf := s.otherNames(link)
+	return slices.DeleteFunc([]string{link.Name, parent, vrf}, func(name string) bool { return name == "" })
 }
 
 // Packet describes, for Ruleset.Judge, a packet that arrives on the named interface.
@@ -155,9 +173,7 @@ func (s *Snapshot) Packet(source netip.Addr, protocol policy.Protocol, port uint
 	if link := s.Named(arrivesOn); link != nil {
 		link = s.Receiver(link)
 		packet.Interface, packet.Forged = link.Name, s.Forged(link).Contains(source)
-		if names := s.ViaNames(link); len(names) > 1 {
-			packet.Parent = names[1]
-		}
+		packet.Parent, packet.VRF = s.otherNames(link)
 	}
 	return packet
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 
 	"github.com/vishvananda/netlink/nl"
@@ -36,6 +37,7 @@ func Read() (*Snapshot, error) {
 	if s.Forwarded, err = s.readForwarded(); err != nil {
 		return nil, fmt.Errorf("list the IPVS services: %w", err)
 	}
+	s.BridgeNetfilter = s.readBridgeNetfilter()
 	if err := s.readForged(socket); err != nil {
 		return nil, fmt.Errorf("look up the routes to private addresses: %w", err)
 	}
@@ -101,6 +103,19 @@ func (s *Snapshot) readLocalRoutes(socket *routeSocket, family uint8) error {
 		s.Local = append(s.Local, netip.PrefixFrom(addr, int(header.Dst_len)).Masked())
 	}
 	return nil
+}
+
+func (s *Snapshot) readBridgeNetfilter() bool {
+	ipv4, err := os.ReadFile("/proc/sys/net/bridge/bridge-nf-call-iptables")
+	if err != nil { // The module is not loaded.
+		return false
+	}
+	ipv6, _ := os.ReadFile("/proc/sys/net/bridge/bridge-nf-call-ip6tables")
+	everyBridge := string(ipv4) != "0\n" || string(ipv6) != "0\n"
+	return slices.ContainsFunc(s.Interfaces, func(port Interface) bool {
+		master := s.Interface(port.Master)
+		return master != nil && master.Kind == "bridge" && (everyBridge || master.CallsNetfilter)
+	})
 }
 
 func unspecified(family uint8) netip.Addr {

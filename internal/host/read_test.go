@@ -141,6 +141,33 @@ func TestReadDescribesLinksOfOtherKernels(t *testing.T) {
 		host.Interface{Name: "ipip1", Kind: "ipip", Up: true})
 }
 
+func TestReadSeesBridgeNetfilter(t *testing.T) {
+	ns, _ := withNIC(t)
+	if ns.Sysctl("net.bridge.bridge-nf-call-iptables=1") != nil {
+		needVM(t)
+		run(t, ns, "modprobe br_netfilter")
+	}
+	for _, step := range []struct {
+		change string
+		want   bool
+	}{
+		{"ip link add br0 type bridge", false},
+		{"ip link set eth0 master br0", true},
+		{"sysctl net.bridge.bridge-nf-call-iptables=0", true},
+		{"sysctl net.bridge.bridge-nf-call-ip6tables=0", false},
+		{"ip link set br0 type bridge nf_call_iptables 1", true},
+	} {
+		if setting, ok := strings.CutPrefix(step.change, "sysctl "); ok {
+			labtest.Check(t, ns.Sysctl(setting))
+		} else {
+			run(t, ns, step.change)
+		}
+		if got := in(t, ns, host.Read).BridgeNetfilter; got != step.want {
+			t.Errorf("after %s: got %t", step.change, got)
+		}
+	}
+}
+
 func TestOnlyHashedNamesArePerPod(t *testing.T) {
 	ns := labtest.Namespace(t)
 	perPod := []string{"veth1a2b3c4", "veth1a2b3c4d", "vethwepl1a2b3c4", "cali0123456789a", "lxc0123456789ab",

@@ -18,6 +18,8 @@ type Snapshot struct {
 	Local []netip.Prefix
 	// Forwarded holds the IPVS services on Service addresses, sorted. They look local and are not.
 	Forwarded []Service
+	// BridgeNetfilter is set if a bridge with ports hands the frames that it switches to IP's netfilter hooks.
+	BridgeNetfilter bool
 
 	// forged is keyed by interface index.
 	forged map[int]addrset.Set
@@ -43,6 +45,8 @@ type Interface struct {
 	// Addresses holds each address with its prefix length.
 	Addresses []netip.Prefix
 	XDP       XDPPrograms
+	// CallsNetfilter is set for a bridge that asks for br_netfilter whatever the sysctls say.
+	CallsNetfilter bool
 }
 
 // XDPPrograms holds the ID of the program that is attached in each mode, or zero.

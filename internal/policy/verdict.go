@@ -12,8 +12,9 @@ type Packet struct {
 	Port     uint16
 	// Interface is where IP receives the packet. If it is empty, no zone with `via` counts.
 	Interface string
-	// Parent names the device under Interface, if that is a macvlan or ipvlan. `via` may name either.
-	Parent string
+	// Parent names the device under Interface, if that is a macvlan or ipvlan, and VRF the VRF that it is in.
+	// `via` may name any of the three.
+	Parent, VRF string
 	// Forged is set if Source is private, Interface has only public addresses of its family,
 	// and the route back leaves by another. Then only a zone with `via` counts.
 	Forged bool
@@ -93,5 +94,5 @@ func (s *IPSet) countsFor(p Packet) bool {
 	if len(s.Via) == 0 {
 		return !p.Forged
 	}
-	return p.Interface != "" && s.CountsOn(p.Interface) || p.Parent != "" && s.CountsOn(p.Parent)
+	return slices.ContainsFunc([]string{p.Interface, p.Parent, p.VRF}, func(name string) bool { return name != "" && s.CountsOn(name) })
 }
