@@ -136,6 +136,6 @@ func TestWriteReplacesOnlyWhenAsked(t *testing.T) {
 		t.Errorf("the permissions were not kept: %v, %v", info, err)
 	}
 	if err := WriteDraft(dir, nil, true); err == nil {
-		t.Error("a folder was replaced")
+		t.Error("a directory was replaced")
 	}
 }

@@ -124,7 +124,7 @@ func (c *compiler) onlyNarrow(upper *claim, below []*claim) (joint []*claim) {
 		case len(onlyIn(lower.sets, upper.sets)) == 0:
 			upper.giveUp(common)
 		default:
-			joint = append(joint, jointClaim(upper, lower, common))
+			joint = append(joint, c.jointClaim(upper, lower, common))
 			upper.giveUp(common)
 			lower.giveUp(common)
 		}
@@ -137,8 +137,13 @@ func (c *compiler) onlyNarrow(upper *claim, below []*claim) (joint []*claim) {
 }
 
 // jointClaim admits to the ports those whom both rules allow.
-func jointClaim(a, b *claim, ports PortSet) *claim {
-	joint := &claim{Rule: Rule{Name: a.Name + " & " + b.Name, Mode: Enforce, Ports: ports}, spec: a.spec}
+func (c *compiler) jointClaim(a, b *claim, ports PortSet) *claim {
+	name := a.Name + " & " + b.Name
+	for slices.Contains(c.jointNames, name) || slices.ContainsFunc(c.policy.Rules, func(ru *RuleSpec) bool { return ru.Name == name }) {
+		name += "'" // Names are free text, and must stay unique.
+	}
+	c.jointNames = append(c.jointNames, name)
+	joint := &claim{Rule: Rule{Name: name, Mode: Enforce, Ports: ports}, spec: a.spec}
 	joint.Allow = slices.DeleteFunc(slices.Clone(a.Allow), func(entry string) bool { return !slices.Contains(b.Allow, entry) })
 	byVia := map[string]addrset.Set{}
 	for _, x := range a.sets {

@@ -70,7 +70,8 @@ type Opening struct {
 	Before, After *Rule
 }
 
-// Opened returns every port on which after lets in someone whom before drops.
+// Opened returns every port on which after lets in someone whom before drops. It knows no host, so it
+// leaves aside the sources that count as forged there.
 // A Ruleset that is nil or disabled guards nothing.
 func Opened(before, after *Ruleset) []Opening {
 	return slices.DeleteFunc(overlaps(before, after, func(*Rule) bool { return true }), func(o Opening) bool {

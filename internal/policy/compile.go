@@ -43,9 +43,10 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 
 type compiler struct {
 	Findings
-	policy  *Policy
-	zones   *resolver
-	ruleset *Ruleset
+	policy     *Policy
+	zones      *resolver
+	ruleset    *Ruleset
+	jointNames []string
 }
 
 func (c *compiler) addRule(cl *claim) {

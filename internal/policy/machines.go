@@ -51,15 +51,17 @@ func (r *resolver) machines() (members addrset.Set, missing []string) {
 	return members, both.missing
 }
 
+func isPrivateRanges(set IPSet) bool { return set.Name == PrivateRangesSet }
+
 func (cl *claim) admitsPrivateRanges() bool {
-	return slices.ContainsFunc(cl.sets, func(set IPSet) bool { return set.Name == PrivateRangesSet && !set.Members.IsEmpty() })
+	return slices.ContainsFunc(cl.sets, func(set IPSet) bool { return isPrivateRanges(set) && !set.Members.IsEmpty() })
 }
 
-// hintAtListing says how to replace the private ranges with the machines' subnets.
+// hintAtListing says what listing the machines would gain.
 func (c *compiler) hintAtListing(claims []*claim) {
 	var rules []string
 	for _, cl := range claims {
-		if cl.Guards() && cl.admitsPrivateRanges() {
+		if cl.Guards() && len(cl.missing) == 0 && slices.ContainsFunc(cl.sets, isPrivateRanges) {
 			rules = append(rules, wording.Quote(cl.Name))
 		}
 	}
@@ -67,6 +69,12 @@ func (c *compiler) hintAtListing(claims []*claim) {
 		return
 	}
 	private := c.ruleset.IPSets[c.ipSetIndex(IPSet{Name: PrivateRangesSet})].Members
+	if private.IsEmpty() {
+		c.ruleset.Hints = append(c.ruleset.Hints, fmt.Sprintf(
+			"no machine has a private address, so a new one passes %s only once it is a Node; to let it join sooner, list its address under `zones.nodes`",
+			wording.Enumerate(rules, "and")))
+		return
+	}
 	machines, _ := c.zones.machines()
 	machines = machines.Intersect(private)
 	// A CNI gives each node a tunnel address in the pod range, which is not its subnet.

@@ -72,6 +72,14 @@ func TestTheHintNarrowsEtcdToTheSubnet(t *testing.T) {
 	}
 }
 
+func TestPublicMachinesGetAHintOnJoining(t *testing.T) {
+	rs := policytest.CompileKeys(t, chartPolicy, clusterOf("198.51.100.5/32"))
+	policytest.WantVerdicts(t, rs, "pass 198.51.100.5 2380", "drop 198.51.100.6 2380", "drop 10.0.0.5 2380")
+	if len(rs.Hints) != 1 || !strings.Contains(rs.Hints[0], "only once it is a Node") {
+		t.Errorf("got %q", rs.Hints)
+	}
+}
+
 func TestEtcdAdmitsListedMachinesAtOnce(t *testing.T) {
 	for _, zones := range []string{"nodes: 192.0.2.0/29", "control-plane: 192.0.2.0/29"} {
 		text := "kubernetes: true\nprofiles: kubernetes\nzones: {" + zones + "}"

@@ -10,7 +10,7 @@ import (
 	"portguard/internal/addrset"
 )
 
-// part is a piece of a zone that changes on its own, and becomes one IPSet.
+// part is a portion of a zone that changes on its own, and becomes one IPSet.
 type part struct {
 	IPSet
 	// fromAPI is set if Kubernetes supplies the members.
@@ -180,7 +180,7 @@ func (r *resolver) narrow(inner resolution, outer *ZoneSpec) resolution {
 			continue
 		}
 		p.Name = outer.Name + "/" + p.Name
-		p.Members = r.policy.derived.get("source "+p.Name, []addrset.Set{p.Members, outer.Except}, func() addrset.Set {
+		p.Members = r.policy.derived.get("set "+p.Name, []addrset.Set{p.Members, outer.Except}, func() addrset.Set {
 			return p.Members.Without(outer.Except)
 		})
 		narrowed.parts = append(narrowed.parts, p)

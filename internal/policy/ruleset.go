@@ -163,8 +163,8 @@ func (rs *Ruleset) RuleNames() map[RuleID]string {
 // Digest identifies everything in the Ruleset that the kernel is told.
 func (rs *Ruleset) Digest() string {
 	text := fmt.Appendf(nil, "%s %s %s %q\n", rs.Mode, rs.FastPath, rs.Fallback, rs.Interfaces)
-	for _, source := range rs.IPSets {
-		text = fmt.Appendf(text, "source %q %q %x\n", source.Name, source.Via, source.Members.Digest())
+	for _, set := range rs.IPSets {
+		text = fmt.Appendf(text, "source %q %q %x\n", set.Name, set.Via, set.Members.Digest())
 	}
 	for _, rule := range rs.Rules {
 		text = fmt.Appendf(text, "rule %q %s %d %t %d\n", rule.Name, rule.Mode, rule.Ports, rule.Public, rule.IPSets)

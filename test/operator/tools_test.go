@@ -82,6 +82,20 @@ func TestPlanKnowsSSHOnAnyPortAndHonoursVia(t *testing.T) {
 	s.run(0, "scan").has("No policy is in the kernel")
 }
 
+func TestCheckWarnsOfForgeryOnlyWhereItCanHappen(t *testing.T) {
+	s := newShell(t)
+	ip := func(line string) {
+		labtest.Check(t, s.Node.Run(exec.Command(labtest.NeedProgram(t, "ip"), strings.Fields(line)...)))
+	}
+	ip("link add wan up type veth peer name isp")
+	ip("link set isp up")
+	labtest.Check(t, s.Node.Address("wan", "198.51.100.5/24"))
+	s.write(kubeletPolicy)
+	s.run(0, "check --strict --config FILE").lacks("warning")
+	ip("route add 10.0.0.128/25 dev wan")
+	s.run(1, "check --strict --config FILE").has(`"cluster" are trusted on the public interface "wan"`)
+}
+
 func TestPlanSaysWhenItCannotKnowTheCluster(t *testing.T) {
 	s := newShell(t)
 	s.write("{version: 1, kubernetes: {enabled: true}, profiles: [kubernetes]}")

@@ -12,6 +12,8 @@ import (
 
 func FuzzParse(f *testing.F) {
 	f.Add(plainPolicy, "")
+	f.Add(v1+"kubernetes: true\nrules: [{name: a, ports: 1-2, allow: 10.0.0.0/31, onNodes: a}, {name: b, ports: 1, allow: 10.0.0.1-10.0.0.2},"+
+		"{name: a & b, ports: 3, allow: []}]", "")
 	f.Add(bigPolicy, "10.0.0.0/8 # a\r\n::ffff:1.2.3.4, fd00::1-fd00::9")
 	f.Add(v1+"kubernetes: true\nlabels: a=b\nzones: {cluster: &c {via: 'e*', except: '::/1'}, pods: {<<: *c, fromNodes: 'a in (b)'}}"+"\nrules: [{name: a, ports: 1, allow: cluster}, {name: b, ports: 2, allow: pods}]", "")
 	f.Add(`{"version": 1, "mode": "disabled", "healthChecks": [{"name": "a", "url": "https://[::1]:1/"}]}`, "\xff\xfe1\x00")
@@ -48,6 +50,6 @@ func checkInvariants(t *testing.T, rs *policy.Ruleset) {
 		}
 	}
 	if len(used) != len(rs.IPSets) || len(rs.RuleNames()) != len(rs.Rules)+1 {
-		t.Errorf("a source is unused, or a name is repeated: %+v", rs)
+		t.Errorf("an IP set is unused, or a name is repeated: %+v", rs)
 	}
 }

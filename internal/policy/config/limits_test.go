@@ -33,14 +33,14 @@ func TestZoneAndRuleLimits(t *testing.T) {
 	}
 	rs := policytest.MustCompile(t, policytest.MustParse(t, policyOf(config.MaxZones, policy.MaxRules), nil), policy.Facts{})
 	if len(rs.Rules) != policy.MaxRules || len(rs.IPSets) != config.MaxZones+policy.MaxRules {
-		t.Errorf("got %d rules and %d sources", len(rs.Rules), len(rs.IPSets))
+		t.Errorf("got %d rules and %d IP sets", len(rs.Rules), len(rs.IPSets))
 	}
 	policytest.WantProblems(t, mistakesOf(t, policyOf(config.MaxZones+1, policy.MaxRules), nil), "67:3: ...limit of 64 zones")
 	policytest.WantProblems(t, mistakesOf(t, policyOf(1, policy.MaxRules+1), nil), "limit of 255 rules")
 	policytest.WantProblems(t, mistakesOf(t, policyOf(1, policy.MaxRules)+"profiles: flannel\nkubernetes: true", nil), "limit of 255 rules")
 }
 
-func TestSourcesStayWithinTheLayersBound(t *testing.T) {
+func TestIPSetsStayWithinTheLayersBound(t *testing.T) {
 	p := policytest.MustParse(t, v1+"kubernetes: true\nzones:\n"+numbered(config.MaxZones, "  z#: {cidrs: 10.0.0.#, fromNodes: a=#}")+"rules:\n"+
 		numbered(config.MaxZones, "- {name: z#, ports: #/udp, allow: [z#, cluster, 10.2.0.#]}")+
 		numbered(policy.MaxRules-config.MaxZones, "- {name: r#, ports: #, allow: 10.1.0.#}"), nil)
@@ -152,10 +152,10 @@ func TestNewFactsLeaveALargeZoneAlone(t *testing.T) {
 			if allocated := end.TotalAlloc - start.TotalAlloc; allocated > 200_000 {
 				t.Errorf("compiling allocated %d bytes; the zone holds 1,600,000", allocated)
 			}
-			for i, source := range after.IPSets {
-				changed := source.Members.Digest() != before.IPSets[i].Members.Digest()
-				if source.Name != before.IPSets[i].Name || changed != (source.Name == "nodes/kubernetes") {
-					t.Errorf("source %q was %q; changed: %t", source.Name, before.IPSets[i].Name, changed)
+			for i, set := range after.IPSets {
+				changed := set.Members.Digest() != before.IPSets[i].Members.Digest()
+				if set.Name != before.IPSets[i].Name || changed != (set.Name == "nodes/kubernetes") {
+					t.Errorf("the IP set %q was %q; changed: %t", set.Name, before.IPSets[i].Name, changed)
 				}
 			}
 		})
