@@ -2,22 +2,37 @@ package main
 
 import (
 	"errors"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"portguard/internal/advise"
-	"portguard/internal/change"
+	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/members/kube"
+	"portguard/internal/wording"
 )
 
+// changeResult is what the commands that change the guard print as JSON.
+type changeResult struct {
+	Changed  bool     `json:"changed"`
+	DryRun   bool     `json:"dryRun"`
+	OnTrial  bool     `json:"onTrial"`
+	Policy   string   `json:"policy"`
+	Repairs  []string `json:"repairs"`
+	Warnings []string `json:"warnings"`
+}
+
 func (a *app) applyCommand() *cobra.Command {
-	var request change.Request
+	var options agent.Options
+	var cluster kube.Options
 	cmd := &cobra.Command{
 		Use:   "apply",
 		Short: "Enforce the policy once, save it for boot, and exit",
 		Long: `Enforce the policy once, save it for boot, and exit. The kernel goes on enforcing.
-A policy that would cut an SSH connection to this host is refused.
+A policy is held, and nothing changes, if it would cut an SSH connection to this host,
+or open a port because members are not known.
 
 With --confirm-within the policy is on trial: it is undone unless "portguard confirm"
 comes in time, and it is not saved until then. That also works beside the daemon.`,
@@ -25,103 +40,136 @@ comes in time, and it is not saved until then. That also works beside the daemon
   sudo portguard apply --config new.yaml --confirm-within 60s`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if cmd.Flags().Changed("confirm-within") && request.ConfirmWithin < time.Second {
+			if cmd.Flags().Changed("confirm-within") && options.ConfirmWithin < time.Second {
 				return usageError(cmd, errors.New("--confirm-within must be at least 1s"))
 			}
-			request.Node, request.Source, request.SSHConnection = a.node(), a.source(), a.getenv("SSH_CONNECTION")
-			outcome, err := change.Apply(cmd.Context(), request)
-			a.warnAboutChange(outcome)
-			if err != nil {
-				return err
-			}
-			a.printChange(outcome, "Applied")
-			if request.ConfirmWithin > 0 {
-				a.printTrial(outcome, request.ConfirmWithin)
-			}
-			a.printUnnamedListeners(outcome)
-			return nil
+			options.SSHConnection = a.getenv("SSH_CONNECTION")
+			outcome, err := a.node().Apply(cmd.Context(), a.source(), options, cluster)
+			return a.showChange(outcome, options.DryRun, err, func() { a.printApplied(outcome, options) })
 		},
 	}
-	cmd.Flags().BoolVar(&request.Force, "force", false, "apply a policy even though it cuts an SSH connection")
-	cmd.Flags().DurationVar(&request.ConfirmWithin, "confirm-within", 0, "undo the change unless it is confirmed within this `TIME`, such as 60s")
-	addKubeFlags(cmd, &request.Kube)
-	return a.withClusterFlag(cmd)
+	cmd.Flags().BoolVar(&options.Force, "force", false, "apply a policy that would be held")
+	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "give the same answer, and change nothing")
+	cmd.Flags().DurationVar(&options.ConfirmWithin, "confirm-within", 0, "undo the change unless it is confirmed within this `TIME`, such as 60s")
+	addKubeFlags(cmd, &cluster)
+	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
 
-func (a *app) warnAboutChange(outcome change.Outcome) {
-	if outcome.Loaded != nil {
-		a.warnAbout(outcome.Loaded.Ruleset)
+// showChange prints a command's warnings and, unless it has failed, its result.
+func (a *app) showChange(outcome agent.Outcome, dryRun bool, err error, forPeople func()) error {
+	result := changeResult{Changed: outcome.Changed, DryRun: dryRun, OnTrial: outcome.OnTrial, Repairs: orEmpty(outcome.Repairs)}
+	if revision := outcome.Revision; revision != nil && len(revision.Text.Bytes()) > 0 {
+		result.Policy, result.Warnings = revision.Origin(), append(wording.Strings(revision.Ruleset.Warnings), revision.Ruleset.Waiting...)
 	}
-	for _, warning := range outcome.Warnings {
+	result.Warnings = orEmpty(append(result.Warnings, outcome.Warnings...))
+	for _, warning := range result.Warnings {
 		a.warnf("%s", warning)
 	}
+	if err != nil {
+		return err
+	}
+	return a.show(result, forPeople)
 }
 
-func (a *app) printChange(outcome change.Outcome, verb string) {
-	switch {
-	case outcome.Loaded.Disabled():
-		a.stdout.linef("The mode is disabled: no port is guarded.")
-	case outcome.Reloaded:
-		a.stdout.linef("%s %s.", verb, describe(outcome.Loaded))
-	case len(outcome.Repairs) == 0:
-		a.stdout.linef("Unchanged: the kernel already holds %s.", describe(outcome.Loaded))
-	}
-	for _, repair := range outcome.Repairs {
-		a.stdout.linef("Repaired: %s.", printable(repair))
-	}
-}
-
-func (a *app) printTrial(outcome change.Outcome, within time.Duration) {
-	a.stdout.linef("%s Check that a new connection still gets in, then run `portguard confirm`; otherwise this is undone in %s.",
-		a.stdout.paint(yellow, "On trial."), within)
-	if outcome.Target != "" {
-		a.stdout.linef("Confirming replaces the daemon's file, %s.", printable(outcome.Target))
-	}
-}
-
-// printUnnamedListeners is advice after a change that has worked, so trouble in it is no failure.
-func (a *app) printUnnamedListeners(outcome change.Outcome) {
-	snapshot, err := host.Read()
-	if err != nil || outcome.Loaded.Disabled() {
+func (a *app) printApplied(outcome agent.Outcome, options agent.Options) {
+	if options.DryRun {
+		switch {
+		case !outcome.Changed:
+			a.printEnforced(outcome, "")
+		case outcome.Revision.Disabled():
+			a.stdout.linef("Would disable the guard. Nothing was changed.")
+		default:
+			a.stdout.linef("Would apply %s. Nothing was changed.", describe(outcome.Revision))
+		}
 		return
 	}
-	if line, err := advise.Unnamed(outcome.Loaded.Ruleset, snapshot); err == nil && line != "" {
-		a.stdout.linef("%s", line)
+	a.printEnforced(outcome, "Applied")
+	if outcome.OnTrial {
+		a.stdout.linef("%s Check that a new connection still gets in, then run `portguard confirm`; otherwise this is undone in %s.",
+			a.stdout.paint(yellow, "On trial."), options.ConfirmWithin)
+	} else if options.ConfirmWithin > 0 {
+		a.stdout.linef("Nothing is on trial, as this is the last good policy.")
+	}
+	if outcome.Target != "" {
+		a.stdout.linef("Confirming replaces the daemon's file, %s.", outcome.Target)
+	}
+	// This is advice after a change that has worked, so trouble in it is no failure.
+	if snapshot, err := host.Read(); err == nil && !outcome.Revision.Disabled() {
+		if line, err := advise.Unnamed(outcome.Revision.Ruleset, snapshot); err == nil && line != "" {
+			a.stdout.linef("%s", line)
+		}
+	}
+}
+
+func (a *app) printEnforced(outcome agent.Outcome, verb string) {
+	switch {
+	case outcome.Revision.Disabled():
+		a.stdout.linef("The mode is disabled: no port is guarded.")
+	case !outcome.Changed:
+		a.stdout.linef("Unchanged: the kernel already holds %s.", describe(outcome.Revision))
+	case len(outcome.Repairs) == 0:
+		a.stdout.linef("%s %s.", verb, describe(outcome.Revision))
+	}
+	for _, repair := range outcome.Repairs {
+		a.stdout.linef("Repaired: %s.", repair)
 	}
 }
 
 func (a *app) confirmCommand() *cobra.Command {
-	return &cobra.Command{
+	return a.withOutputFlag(&cobra.Command{
 		Use:   "confirm",
 		Short: "Keep the policy that is on trial",
 		Long: `Keep the policy that "apply --confirm-within" put on trial, and save it for boot.
 If the daemon took the trial, the policy replaces the daemon's file, and the old
-text stays beside it as FILE` + change.BackupSuffix + `.`,
+text stays beside it as FILE` + agent.BackupSuffix + `. It fails if the trial has been undone.`,
 		Example: "  sudo portguard confirm",
 		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			outcome, err := change.Confirm(cmd.Context(), a.node())
-			if err != nil {
-				return err
-			}
-			a.stdout.linef("Confirmed: the policy stays, and is saved for boot.")
-			if outcome.Target != "" {
-				a.stdout.linef("It is now in %s, and any text that it replaced is in %[1]s%s.", printable(outcome.Target), change.BackupSuffix)
-			}
-			return nil
+			outcome, err := a.node().Confirm(cmd.Context())
+			return a.showChange(outcome, false, err, func() {
+				if !outcome.Changed {
+					a.stdout.linef("Unchanged: nothing is on trial, and the policy in force is saved for boot.")
+					return
+				}
+				a.stdout.linef("Confirmed: the policy stays, and is saved for boot.")
+				if outcome.Target != "" {
+					a.stdout.linef("It is now in %s, and any text that it replaced is in %[1]s%s.", outcome.Target, agent.BackupSuffix)
+				}
+			})
 		},
-	}
+	})
+}
+
+func (a *app) rollbackCommand() *cobra.Command {
+	return a.withOutputFlag(&cobra.Command{
+		Use:   "rollback",
+		Short: "Undo the policy that is on trial, now",
+		Long: `Undo the policy that "apply --confirm-within" put on trial, without waiting for its time
+to run out. No file is changed, and no daemon enforces that text until it changes or is applied.`,
+		Example: "  sudo portguard rollback",
+		Args:    noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			outcome, err := a.node().Rollback(cmd.Context())
+			return a.showChange(outcome, false, err, func() {
+				if outcome.Changed {
+					a.stdout.linef("Rolled back: the trial is undone.")
+				} else {
+					a.stdout.linef("Unchanged: nothing is on trial.")
+				}
+			})
+		},
+	})
 }
 
 func (a *app) timerCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:     change.TimerCommand + " ID",
+		Use:     agent.TimerCommand + " ID",
 		Short:   "Undo a trial when its time runs out; apply starts this by itself",
 		Example: "  sudo portguard apply --confirm-within 60s",
 		Hidden:  true,
 		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			return change.RunTimer(a.node(), args[0], cmd.InOrStdin(), a.stdout)
+		RunE: func(_ *cobra.Command, args []string) error {
+			return a.node().RunTimer(args[0], os.Stdin, os.Stdout)
 		},
 	}
 }

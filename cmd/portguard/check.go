@@ -7,9 +7,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/advise"
-	"portguard/internal/agent"
 	"portguard/internal/host"
 	"portguard/internal/policy"
+	"portguard/internal/state"
 	"portguard/internal/wording"
 )
 
@@ -96,7 +96,7 @@ func interfaceWarnings(ruleset *policy.Ruleset, snapshot *host.Snapshot) []polic
 	return warnings
 }
 
-func newCheckResult(loaded *agent.Loaded) checkResult {
+func newCheckResult(loaded *state.Revision) checkResult {
 	rs := loaded.Ruleset
 	result := checkResult{
 		Policy: loaded.Origin(), Mode: rs.Mode, FastPath: rs.FastPath, Fallback: rs.Fallback, Rules: ruleResults(rs.Rules),
@@ -122,7 +122,7 @@ func ruleResults(rules []policy.Rule) []ruleResult {
 	return results
 }
 
-func (a *app) printCheck(loaded *agent.Loaded, result checkResult) {
+func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 	if loaded.Disabled() {
 		a.stdout.linef("Valid. The mode is disabled: no port would be guarded.")
 		return

@@ -3,11 +3,10 @@ package main
 import (
 	"context"
 	"fmt"
-	"log/slog"
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/filewatch"
+	"portguard/internal/members"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/server"
@@ -24,7 +23,9 @@ and follows the file, which needs no rules.`,
 		Example: "  portguard health-relay --config checks.yaml --listen :9790",
 		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			options.Logger = a.logger()
+			log, drain := a.logger()
+			defer drain()
+			options.Logger = log
 			return relayHealth(cmd.Context(), a.configPath(), options)
 		},
 	}
@@ -34,12 +35,12 @@ and follows the file, which needs no rules.`,
 	return cmd
 }
 
-type checksFollower = filewatch.Follower[[]policy.HealthCheck]
-
 func relayHealth(ctx context.Context, path string, options server.Options) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	file := filewatch.Follow(ctx, options.Logger, config.ReadFile, func(read filewatch.ReadFunc) ([]policy.HealthCheck, error) {
+	read := members.NewSignal()
+	// Half a list of health checks opens nothing, so no writer is waited for.
+	file := members.Follow(ctx, read, options.Logger, 0, func(read config.ReadFunc) ([]policy.HealthCheck, error) {
 		text, err := read(path)
 		if err != nil {
 			return nil, fmt.Errorf("%w; name the file with --config", err)
@@ -50,37 +51,28 @@ func relayHealth(ctx context.Context, path string, options server.Options) error
 		}
 		return checks, err
 	})
-	var first filewatch.Result[[]policy.HealthCheck]
-	select {
-	case first = <-file.Results():
-	case <-ctx.Done():
+	if !read.Wait(ctx) {
 		return nil
 	}
+	first := file.Latest()
 	if first.Err != nil {
 		return first.Err
 	}
-	server, err := server.New(options)
+	relay, err := server.New(options)
 	if err != nil {
 		return err
 	}
-	server.SetHealthChecks(first.Value)
-	options.Logger.Info("relaying health checks", "address", server.Addr(), "checks", len(first.Value))
-	go followHealthChecks(ctx, file, server, options.Logger)
-	return server.Serve(ctx)
-}
-
-func followHealthChecks(ctx context.Context, file *checksFollower, server *server.Server, log *slog.Logger) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case result := <-file.Results():
-			if result.Err != nil {
-				log.Error("the earlier health checks stay in use", "error", result.Err)
-				continue
+	relay.SetHealthChecks(first.Value)
+	options.Logger.Info("relaying health checks", "address", relay.Addr(), "checks", len(first.Value))
+	go func() {
+		for read.Wait(ctx) {
+			if latest := file.Latest(); latest.Err != nil {
+				options.Logger.Error("the earlier health checks stay in use", "error", latest.Err)
+			} else {
+				relay.SetHealthChecks(latest.Value)
+				options.Logger.Info("read the health checks again", "checks", len(latest.Value))
 			}
-			server.SetHealthChecks(result.Value)
-			log.Info("read the health checks again", "checks", len(result.Value))
 		}
-	}
+	}()
+	return relay.Serve(ctx)
 }

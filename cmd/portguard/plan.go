@@ -16,6 +16,7 @@ import (
 	"portguard/internal/inventory"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy"
+	"portguard/internal/state"
 	"portguard/internal/wording"
 )
 
@@ -55,14 +56,15 @@ The exit status is 1 if a connection would be cut.`,
 }
 
 // policyToPlan asks Kubernetes, as apply would, unless the saved members will do.
-func (a *app) policyToPlan(ctx context.Context, cluster kube.Options) (loaded *agent.Loaded, notes []string, err error) {
+func (a *app) policyToPlan(ctx context.Context, cluster kube.Options) (loaded *state.Revision, notes []string, err error) {
 	if loaded, err = a.filePolicy(); err != nil || len(loaded.Ruleset.Waiting) == 0 && cluster.Kubeconfig == "" {
 		return loaded, nil, err
 	}
 	if loaded.Policy.Kubernetes {
 		a.stderr.linef("Asking Kubernetes for the members of the cluster...")
 	}
-	fresh, unanswered, err := agent.AskCluster(ctx, loaded, cluster)
+	facts, unanswered := agent.AskCluster(ctx, loaded.Policy, loaded.Facts, cluster)
+	fresh, err := state.Resolve(&loaded.Request, facts)
 	if failure := cmp.Or(err, unanswered); failure != nil {
 		notes = append(notes, "only saved members of the cluster are known: "+failure.Error())
 	}

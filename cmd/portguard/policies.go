@@ -10,20 +10,22 @@ import (
 	"portguard/internal/agent"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+	"portguard/internal/state"
 )
 
 func (a *app) node() agent.Node { return agent.Node{StateDir: a.stateDir, BPFFS: a.bpffs} }
 
 // source says which policy the flags name.
-func (a *app) source() agent.Source {
-	return agent.Source{Path: a.configPath(), Named: a.config != "", Cluster: a.cluster, Overrides: a.overrides}
+func (a *app) source() config.Source {
+	return config.Source{Path: a.configPath(), Named: a.config != "", Cluster: a.cluster, Overrides: a.overrides}
 }
 
 // filePolicy reads the policy that the flags name, and compiles it with what was last known of the cluster.
-func (a *app) filePolicy() (*agent.Loaded, error) { return a.node().Load(a.source()) }
+func (a *app) filePolicy() (*state.Revision, error) { return a.node().Resolve(a.source()) }
 
 // kernelPolicy returns the policy that the kernel holds, or agent.ErrNothingEnforced.
-func (a *app) kernelPolicy(ctx context.Context) (*agent.Loaded, error) {
+func (a *app) kernelPolicy(ctx context.Context) (*state.Revision, error) {
 	return a.node().KernelPolicy(ctx, a.source())
 }
 
@@ -75,14 +77,14 @@ func (a *app) warnAbout(ruleset *policy.Ruleset) {
 }
 
 // describe sums up a policy in a few words.
-func describe(loaded *agent.Loaded) string {
+func describe(loaded *state.Revision) string {
 	auditing := 0
 	for _, rule := range loaded.Ruleset.Rules {
 		if rule.Mode == policy.Audit {
 			auditing++
 		}
 	}
-	text := plural(len(loaded.Ruleset.Rules), "rule") + " from " + printable(loaded.Origin())
+	text := plural(len(loaded.Ruleset.Rules), "rule") + " from " + loaded.Origin()
 	switch {
 	case loaded.Ruleset.Mode == policy.Audit:
 		return text + ", in audit mode: nothing is dropped"

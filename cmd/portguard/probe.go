@@ -12,10 +12,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/agent"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/probe"
+	"portguard/internal/state"
 	"portguard/internal/wording"
 )
 
@@ -103,11 +103,15 @@ func (a *app) probeChecks(options probeOptions) ([]probe.Check, error) {
 		return checksOfFlag("--port", options.ports, "", probe.WantClosed)
 	}
 	// This machine's saved facts are not the target's.
-	loaded, err := a.source().Load()
-	if errors.Is(err, agent.ErrNoFile) && a.config == "" && options.as == "" {
+	request, err := a.source().Read()
+	if errors.Is(err, config.ErrNoFile) && a.config == "" && options.as == "" {
 		a.warnf("there is no policy file here, so the ports of the kubernetes profile are tried; name yours with --config")
-		loaded, err = agent.Source{Cluster: []string{"127.0.0.1"}}.Load()
+		request, err = config.Source{Cluster: []string{"127.0.0.1"}}.Read()
 	}
+	if err != nil {
+		return nil, err
+	}
+	loaded, err := state.Resolve(request, policy.Facts{})
 	if err != nil {
 		return nil, err
 	}

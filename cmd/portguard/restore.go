@@ -2,16 +2,16 @@ package main
 
 import (
 	"errors"
+	"os"
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/change"
-	"portguard/internal/lock"
-	"portguard/internal/state"
+	"portguard/internal/agent"
 )
 
 func (a *app) restoreCommand() *cobra.Command {
-	return &cobra.Command{
+	var force bool
+	cmd := &cobra.Command{
 		Use:   "restore",
 		Short: "Enforce the saved last good policy",
 		Long: `Enforce the saved last good policy, without reading the policy file or asking
@@ -19,26 +19,23 @@ Kubernetes. The boot unit runs this before the network is up. It also undoes a t
 		Example: "  sudo portguard restore",
 		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			outcome, err := change.Restore(cmd.Context(), a.node(), a.source())
-			a.warnAboutChange(outcome)
-			held, _ := errors.AsType[*lock.HeldError](err)
-			switch {
-			case err == nil:
-				a.printChange(outcome, "Restored")
-			case held != nil && held.Holder.Daemon:
-				a.stdout.linef("Nothing to restore: the daemon, %s, holds the guard and keeps it enforced.", held.Holder)
-			case errors.Is(err, state.ErrNotFound):
-				a.stdout.linef("Nothing to restore: no policy is saved in %s.", printable(a.stateDir))
-			default:
-				return err
+			outcome, err := a.node().Restore(cmd.Context(), a.source(), force)
+			if daemon := agent.DaemonIn(err); daemon != nil {
+				a.stdout.linef("Nothing to restore: the daemon, %s, holds the guard and keeps it enforced.", daemon)
+				return nil
 			}
-			return nil
+			if errors.Is(err, agent.ErrNothingSaved) {
+				return a.showChange(outcome, false, nil, func() { a.stdout.linef("Nothing to restore: no policy is saved in %s.", a.stateDir) })
+			}
+			return a.showChange(outcome, false, err, func() { a.printEnforced(outcome, "Restored") })
 		},
 	}
+	cmd.Flags().BoolVar(&force, "force", false, "replace a policy in the kernel that is newer than the saved one")
+	return cmd
 }
 
 func (a *app) removeCommand() *cobra.Command {
-	return &cobra.Command{
+	return a.withOutputFlag(&cobra.Command{
 		Use:   "remove",
 		Short: "Take the guard out of the kernel, and forget the saved policy",
 		Long: `Take away everything that portguard put in the kernel, which opens every port that
@@ -46,20 +43,17 @@ it guarded, and forget the policy that was saved for boot. It reads no policy fi
 		Example: "  sudo portguard remove",
 		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			writer, err := a.node().Lock(cmd.Context(), "remove")
-			if err != nil {
-				return err
-			}
-			defer writer.Close()
-			found, err := writer.Remove()
-			switch {
-			case err != nil:
-			case found:
-				a.stdout.linef("Removed: no port is guarded, now or at boot.")
-			default:
-				a.stdout.linef("The kernel held no guard, and none is saved for boot.")
-			}
-			return err
+			outcome, err := a.node().Remove(cmd.Context())
+			return a.showChange(outcome, false, err, func() {
+				if outcome.Changed {
+					a.stdout.linef("Removed: no port is guarded, and no policy is saved.")
+				} else {
+					a.stdout.linef("Unchanged: the kernel held no guard, and no policy is saved.")
+				}
+				if _, err := os.Stat(a.configPath()); err == nil {
+					a.stdout.linef("A daemon that starts, as the package's does after a reboot, enforces %s again.", a.configPath())
+				}
+			})
 		},
-	}
+	})
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"errors"
 	"fmt"
-	"log/slog"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -28,7 +27,7 @@ type app struct {
 	// config is empty unless a flag or a variable names a file; see configPath.
 	config          string
 	cluster         []string
-	overrides       state.Overrides
+	overrides       config.Overrides
 	stateDir, bpffs string
 	output          outputFormat
 	// fromVariable holds the names of the flags that a variable set.
@@ -39,6 +38,7 @@ func (a *app) commands() []*cobra.Command {
 	return []*cobra.Command{
 		a.applyCommand(),
 		a.confirmCommand(),
+		a.rollbackCommand(),
 		a.timerCommand(),
 		a.runCommand(),
 		a.restoreCommand(),
@@ -157,11 +157,6 @@ func noArguments(cmd *cobra.Command, args []string) error {
 		return usageError(cmd, fmt.Errorf("%s takes only flags, not %q", cmd.Name(), args[0]))
 	}
 	return nil
-}
-
-// logger returns the log of a command that keeps running.
-func (a *app) logger() *slog.Logger {
-	return slog.New(slog.NewTextHandler(a.stderr, nil))
 }
 
 // warnf prints a warning.

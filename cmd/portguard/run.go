@@ -1,6 +1,7 @@
 package main
 
 import (
+	"log/slog"
 	"os"
 	"os/signal"
 	"runtime/debug"
@@ -14,7 +15,7 @@ import (
 )
 
 func (a *app) runCommand() *cobra.Command {
-	var options agent.Options
+	var options agent.DaemonOptions
 	cmd := &cobra.Command{
 		Use:   "run",
 		Short: "Enforce the policy, and keep the kernel in step with it",
@@ -33,19 +34,21 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 				// The daemon is on every node and mostly idle, so memory counts for more than the collector's time.
 				debug.SetGCPercent(50)
 			}
-			if options.Endpoints.Listen == "none" {
-				options.Endpoints.Listen = ""
+			if options.Server.Listen == "none" {
+				options.Server.Listen = ""
 			}
-			options.Node, options.Source, options.Reloads = a.node(), a.source(), reloads
-			options.Version, options.Logger = versionText(), a.logger()
-			return agent.Run(cmd.Context(), options)
+			log, drain := a.logger()
+			defer drain()
+			slog.SetDefault(log)
+			options.Source, options.Reloads, options.Version, options.Logger = a.source(), reloads, versionText(), log
+			return a.node().Run(cmd.Context(), options)
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&options.Endpoints.Listen, "listen", server.DefaultListen, "the `ADDR` on which to serve health checks and metrics, or none")
-	flags.StringVar(&options.Endpoints.TLSCert, "tls-cert", "", "serve HTTPS with the certificate in this PEM `FILE`")
-	flags.StringVar(&options.Endpoints.TLSKey, "tls-key", "", "the PEM `FILE` with the certificate's key")
-	flags.StringVar(&options.Endpoints.MetricsClientCA, "metrics-client-ca", "", "serve /metrics only to clients whose certificate the CA in this PEM `FILE` signed")
+	flags.StringVar(&options.Server.Listen, "listen", server.DefaultListen, "the `ADDR` on which to serve health checks and metrics, or none")
+	flags.StringVar(&options.Server.TLSCert, "tls-cert", "", "serve HTTPS with the certificate in this PEM `FILE`")
+	flags.StringVar(&options.Server.TLSKey, "tls-key", "", "the PEM `FILE` with the certificate's key")
+	flags.StringVar(&options.Server.MetricsClientCA, "metrics-client-ca", "", "serve /metrics only to clients whose certificate the CA in this PEM `FILE` signed")
 	flags.BoolVar(&options.Kube.NodeCondition, "node-condition", false, "keep the condition PortguardReady on this Node")
 	flags.BoolVar(&options.Kube.Events, "node-events", false, "record each change of readiness as a Kubernetes Event")
 	flags.StringVar(&options.Kube.LiftTaint, "lift-taint", "", "take the taint with this `KEY` off this Node once it is guarded")

@@ -64,6 +64,15 @@ func (a *app) printStatus(status *agent.Status) {
 		a.stdout.linef("")
 		a.stdout.table(gaps)
 	}
+	if len(status.Warnings)+len(status.Hints) > 0 {
+		a.stdout.linef("")
+	}
+	for _, warning := range status.Warnings {
+		a.stdout.linef("%s %s", a.stdout.paint(yellow, "Warning:"), warning)
+	}
+	for _, hint := range status.Hints {
+		a.stdout.linef("Hint: %s", hint)
+	}
 }
 
 func (a *app) printSummary(status *agent.Status) {

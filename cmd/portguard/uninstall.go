@@ -87,7 +87,9 @@ func (a *app) uninstallNodeCommand() *cobra.Command {
 					return fmt.Errorf("take the condition %s off the Node: %w", kube.ConditionType, err)
 				}
 			}
-			serve.Logger = a.logger()
+			log, drain := a.logger()
+			defer drain()
+			serve.Logger = log
 			server, err := server.New(serve)
 			if err != nil {
 				return err

@@ -21,7 +21,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} enforces an older policy than its file."
-          description: "Run `portguard check` there to see why the file is refused."
+          description: "Run `portguard status` there to see why the file is refused or held."
+      - alert: PortguardPolicyWarnings
+        expr: portguard_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The policy on {{ $labels.instance }} may not do what was meant."
+          description: "Members may be cut off, or a port may be wider open. `portguard status` there lists the warnings."
       - alert: PortguardReloadsFailing
         expr: increase(portguard_reload_failures_total[15m]) > 2
         labels: {severity: warning}

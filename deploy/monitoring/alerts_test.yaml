@@ -14,6 +14,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="PortguardDown", instance="down"}', value: 1}
 
+  - name: a warning that lasts, not one while an interface comes up
+    interval: 1m
+    input_series:
+      - {series: 'portguard_warnings{instance="typo"}', values: 1x20}
+      - {series: 'portguard_warnings{instance="boots"}', values: 1 1 0x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="PortguardPolicyWarnings", instance="typo"}', value: 1}
+
   - name: not ready outranks out of sync
     interval: 1m
     input_series:

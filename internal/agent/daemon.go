@@ -6,16 +6,16 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"portguard/internal/control"
-	"portguard/internal/filewatch"
 	"portguard/internal/host"
 	"portguard/internal/loader/layer"
-	"portguard/internal/lock"
+	"portguard/internal/members"
 	"portguard/internal/members/kube"
+	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/server"
 	"portguard/internal/state"
@@ -32,162 +32,227 @@ const (
 	firstReadTime = 3 * time.Second
 )
 
-// Options sets up the daemon.
-type Options struct {
-	Node
-	Source Source
-	// Endpoints has its address and certificates set. With no address nothing listens.
-	Endpoints server.Options
+// DaemonOptions sets up the daemon.
+type DaemonOptions struct {
+	Source config.Source
+	// Server has its address and certificates set. With no address nothing listens.
+	Server server.Options
 	// Kube has what the flags give.
 	Kube    kube.Options
 	Version string
-	Logger  *slog.Logger
+	// Logger must never block.
+	Logger *slog.Logger
 	// SummaryInterval is the time between log lines about dropped packets; zero means never.
 	SummaryInterval time.Duration
 	// Reloads delivers SIGHUP.
 	Reloads <-chan os.Signal
 }
 
-// daemon is the loop's state. Other goroutines use only the options, the channels and the atomic fields.
+// daemon runs the reconciler in a loop. Other goroutines use only the options, the channels and the atomic fields.
 type daemon struct {
-	Options
-	*Writer
-	// config is the absolute path of the file that is followed, or empty.
-	config    string
-	files     *filewatch.Follower[*Loaded]
-	cluster   *clusterLink
-	saver     *saver
-	trialAsks chan trialAsk
-
-	policies
+	DaemonOptions
+	*session
+	files   *members.Files
+	cluster *kube.Supplier
+	// wake is for news from a supplier, and notices for the kernel's.
+	wake, notices members.Signal
+	jobs          chan job
+	// asked holds the policies of the commands that wait for their members.
+	asked []*policy.Policy
 	progress
 
 	published atomic.Pointer[published]
 	server    atomic.Pointer[server.Server]
-	// busySince is when the pass under way began, or nil between passes.
+	// busySince is when the loop last woke, or nil while it sleeps.
 	busySince atomic.Pointer[time.Time]
+}
+
+// job is work that another goroutine gives the loop. done is closed once its result is published.
+type job struct {
+	run  func()
+	done chan struct{}
 }
 
 // Run enforces the policy and keeps the kernel in step with the file, the host and the cluster until ctx ends.
 // The whole process must be in the namespace that it guards. Returning opens nothing.
-func Run(ctx context.Context, options Options) (err error) {
-	d := &daemon{Options: options, trialAsks: make(chan trialAsk)}
+func (n Node) Run(ctx context.Context, options DaemonOptions) (err error) {
+	d := &daemon{DaemonOptions: options, wake: members.NewSignal(), notices: members.NewSignal(), jobs: make(chan job)}
 	if len(d.Source.Cluster) > 0 {
-		// Unlike a file, a mistake in a flag will not be mended while we run.
-		_, err = d.Source.Load()
+		// Unlike a file, a mistake in a flag will not be put right while we run.
+		d.Source.Path = ""
+		_, err = d.Source.Read()
 	} else {
-		d.config, err = filepath.Abs(d.Source.Path)
+		d.Source.Path, err = filepath.Abs(d.Source.Path)
 	}
 	if err != nil {
 		return err
 	}
-	if d.Writer, err = d.lockAs(ctx, lock.Holder{Command: "run", Daemon: true, Config: d.config}); err != nil {
+	if d.session, err = n.write(ctx, state.Holder{Command: "run", Daemon: true, Config: d.Source.Path}, nil); err != nil {
 		return err
 	}
-	defer d.Close()
+	defer d.close()
 	var background sync.WaitGroup
 	defer background.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	d.Logger.Info("starting", "version", d.Version, "policy", (&state.Inputs{Path: d.config}).Origin(), "state", d.Store.Dir)
-	d.saver = newSaver(d.Store)
-	d.cluster = &clusterLink{options: d.Kube, log: d.Logger}
-	var cache config.Cache
-	d.files = filewatch.Follow(ctx, d.Logger, config.ReadFile, func(read filewatch.ReadFunc) (*Loaded, error) {
-		return d.Source.load(&cache, read)
-	})
-	d.published.Store(&published{Report: control.Report{Reason: "the daemon is starting"}})
-	d.readState()
-	for _, job := range []func(context.Context){d.saver.run, d.serveControl, d.serveEndpoints, d.feedWatchdog, d.logSummaries} {
-		background.Go(func() { job(ctx) })
+	d.Logger.Info("starting", "version", d.Version, "policy", (&config.Request{Path: d.Source.Path}).Origin(), "state", d.dir.Dir)
+	for _, warning := range d.lockWarnings() {
+		d.Logger.Warn(warning)
 	}
+	d.logOnce("state", "the saved policy cannot be used", d.damage)
+	d.loaded = d.account
+	d.becomeDaemon(d.Source)
+	d.Kube.Wake, d.Kube.Logger = d.wake, d.Logger
+	d.files, d.cluster = members.FollowFiles(ctx, d.Source, d.wake, d.Logger), &kube.Supplier{Options: d.Kube}
+	d.published.Store(&published{report: report{Reason: "the daemon is starting"}})
+	for failure, serve := range map[string]func(context.Context) error{
+		"other commands cannot reach the daemon":         d.serveControl,
+		"health checks and metrics are not served":       d.serveHTTP,
+		"changes to the host are polled, not watched":    d.watching(host.Watch),
+		"changes to nftables are polled, not watched":    d.watching(d.guard.Watch),
+		"the packets that are dropped are not summed up": d.logSummaries,
+	} {
+		background.Go(func() { d.keepServing(ctx, failure, serve) })
+	}
+	background.Go(func() { d.feedWatchdog(ctx) })
 	return d.loop(ctx)
 }
 
+// becomeDaemon goes on with the trial of the daemon before us. Any other ends with the first pass.
+func (r *reconciler) becomeDaemon(source config.Source) {
+	r.follows, r.overrides = true, source.Overrides
+	if r.Trial != nil && (r.Trial.Target != source.Path || source.Path == "") {
+		r.endTrial()
+	}
+}
+
 func (d *daemon) loop(ctx context.Context) error {
-	hostChanged, tableChanged := d.watch(ctx, "the host", host.Watch), d.watch(ctx, "nftables", d.guard.Watch)
 	select {
-	case result := <-d.files.Results():
-		d.fileRead(result)
+	case <-d.wake:
 	case <-time.After(firstReadTime):
 	}
+	var next job
 	for first := true; ctx.Err() == nil; first = false {
 		started := time.Now()
 		d.busySince.Store(&started)
-		err := d.reconcile(ctx)
-		d.busySince.Store(nil)
+		following := d.gather(ctx)
+		if next.run != nil {
+			next.run()
+		}
+		d.reconcile()
 		// On a kernel that has neither layer, trying again is of no use.
-		if first && d.enforced == nil && errors.Is(err, layer.ErrUnavailable) {
+		if err := errors.Join(d.passErr, d.file.err); first && d.enforced == nil && errors.Is(err, layer.ErrUnavailable) {
 			return err
 		}
-		d.publish()
-		d.await(ctx, min(max(restFactor*time.Since(started), minRest), maxRest), hostChanged, tableChanged)
+		if d.publish(); next.done != nil {
+			close(next.done)
+		}
+		if !slices.Equal(following, d.followed()) {
+			d.wake.Raise()
+		}
+		d.busySince.Store(nil)
+		next = d.await(ctx, min(max(restFactor*time.Since(started), minRest), maxRest))
 	}
 	notify("STOPPING=1")
 	d.Logger.Info("stopping; the kernel goes on enforcing")
 	return nil
 }
 
+// followed returns the policies, apart from the file's, whose members have to be known.
+func (d *daemon) followed() []*policy.Policy {
+	return slices.DeleteFunc(slices.Concat(d.policies(), d.asked), func(p *policy.Policy) bool { return !p.Kubernetes })
+}
+
+func (d *daemon) gather(ctx context.Context) (following []*policy.Policy) {
+	following, d.reading = d.followed(), d.files.Latest()
+	d.in = members.Gather(ctx, members.Inputs{Policies: slices.Clone(following), Facts: d.in.Facts}, d.files, d.cluster)
+	return following
+}
+
 // await returns when there is a reason for another pass.
-func (d *daemon) await(ctx context.Context, rest time.Duration, hostChanged, tableChanged <-chan struct{}) {
+func (d *daemon) await(ctx context.Context, rest time.Duration) job {
 	due, rested := time.After(d.nextPass()), time.After(rest)
-	var onHost, onTable <-chan struct{}
+	var notices members.Signal
 	for {
 		select {
 		case <-rested:
-			onHost, onTable = hostChanged, tableChanged
+			notices = d.notices
 			continue
 		case <-d.Reloads:
-			d.reloading, d.announced = true, false
 			notifyReloading()
-			d.files.Reload()
+			d.reloadsAsked, d.announced = d.files.Reload(), false
 			continue
-		case result := <-d.saver.results:
-			d.saveFinished(result)
-			d.publish()
-			continue
-		case result := <-d.files.Results():
-			d.fileRead(result)
-		case ask := <-d.trialAsks:
-			d.beginTrial(ask)
-		case <-d.cluster.changed():
-			d.cluster.readFacts()
-		case <-d.cluster.syncing:
-			d.cluster.markSynced()
-		case _, open := <-onHost:
-			if !open { // The watch has failed, and the timer takes over.
-				onHost = nil
-				continue
-			}
-		case _, open := <-onTable:
-			if !open {
-				onTable = nil
-				continue
-			}
+		case next := <-d.jobs:
+			return next
+		case <-d.wake:
+		case <-notices:
 		case <-due:
 		case <-ctx.Done():
 		}
-		return
+		return job{}
 	}
 }
 
-// watch subscribes to the kernel's notices. Without them the timer still finds every change.
-func (d *daemon) watch(ctx context.Context, what string, subscribe func(context.Context) (<-chan struct{}, error)) <-chan struct{} {
-	notices, err := subscribe(ctx)
-	if err != nil {
-		d.Logger.Warn("changes are polled, not watched", "in", what, "every", checkInterval, "error", err)
+// nextPass returns how long the loop may sleep if nothing wakes it.
+func (d *daemon) nextPass() time.Duration {
+	wait, now := checkInterval, d.now()
+	waits := []time.Duration{d.repairDelay, now.Until(d.file.retryAt), now.Until(d.upkeep.retryAt)}
+	if d.onTrial() {
+		waits = append(waits, max(now.Until(d.Trial.Deadline), time.Millisecond))
 	}
-	return notices
+	for _, other := range waits {
+		if other > 0 {
+			wait = min(wait, other)
+		}
+	}
+	return wait
 }
 
-// readState picks up what an earlier process left.
-func (d *daemon) readState() {
-	var err error
-	if d.saved, err = d.Store.Load(); err == nil {
-		d.cluster.facts = d.saved.Facts
-	} else if !errors.Is(err, state.ErrNotFound) {
-		d.Logger.Error("the saved policy cannot be used", "error", err)
+// inLoop has the loop call run, and waits for the pass that follows.
+func (d *daemon) inLoop(ctx context.Context, run func()) error {
+	next := job{run, make(chan struct{})}
+	select {
+	case d.jobs <- next:
+		<-next.done
+		return nil
+	case <-ctx.Done():
+		return errors.New("the daemon is stopping; try again")
 	}
-	d.resumeTrial()
+}
+
+// carryOut does for a command what that command would do if there were no daemon.
+func (d *daemon) carryOut(ctx context.Context, c call) (out Outcome, err error) {
+	do := func() { out, err = d.settle(c) }
+	if c.Verb == verbApply {
+		request, parseErr := config.Request{Path: d.Source.Path, Text: config.NewBlob(c.Text), Overrides: d.Source.Overrides}.
+			Parse(new(config.Cache), config.ReadFile)
+		if parseErr != nil {
+			return out, parseErr
+		}
+		d.awaitMembers(ctx, request.Policy)
+		c.Options.target = d.Source.Path
+		do = func() {
+			if err = d.readKernelAndHost(); err == nil {
+				out, err = d.apply(request, c.Options)
+			}
+			d.asked = slices.DeleteFunc(d.asked, func(p *policy.Policy) bool { return p == request.Policy })
+		}
+	}
+	if stopping := d.inLoop(ctx, do); stopping != nil {
+		return out, stopping
+	}
+	return out, err
+}
+
+// awaitMembers waits until the suppliers know what a policy needs, and the daemon's own file has been read.
+func (d *daemon) awaitMembers(ctx context.Context, p *policy.Policy) {
+	_ = d.inLoop(ctx, func() { d.asked = append(d.asked, p) })
+	members.Await(ctx, func() (in members.Inputs) {
+		_ = d.inLoop(ctx, func() {
+			in = d.in
+			in.Incomplete = in.Incomplete && p.Kubernetes || in.File == nil
+		})
+		return in
+	})
 }

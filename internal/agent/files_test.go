@@ -14,7 +14,7 @@ import (
 
 const portA, portB, portC = agenttest.PortA, agenttest.PortB, agenttest.PortC
 
-var guarding, newNode = agenttest.Policy, agenttest.NewParallel
+var guarding = agenttest.Policy
 
 // fromZoneFile keeps portA for whoever members.txt lists.
 const fromZoneFile = "version: 1\nzones:\n  nodes: {files: [members.txt]}\nrules:\n  - {name: private, ports: [10255], allow: [nodes]}\n"

@@ -5,17 +5,22 @@ import (
 	"path/filepath"
 	"strings"
 
-	"portguard/internal/control"
-	"portguard/internal/filewatch"
 	"portguard/internal/host"
+	"portguard/internal/loader"
+	"portguard/internal/members"
+	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+	"portguard/internal/state"
 )
+
+const justChanged = "the policy's files have just changed"
 
 // published is the loop's state as other goroutines see it. It is immutable.
 type published struct {
-	control.Report
-	enforced *Loaded
+	report
+	enforced *state.Revision
 	host     *host.Snapshot
-	stamps   filewatch.Stamps
+	reading  *members.Reading[*config.Request]
 
 	reloads, reloadFailures, repairs uint64
 }
@@ -23,22 +28,22 @@ type published struct {
 // publish tells everyone who asks or listens how things stand.
 func (d *daemon) publish() {
 	before := d.published.Load()
-	notReady, notInSync := d.whyNotReady(before.Ready), d.whyNotInSync()
+	notReady, notInSync := d.whyNotReady(), d.whyNotInSync()
 	now := &published{
-		Report:   control.Report{Ready: notReady == "", InSync: notInSync == "", Reason: cmp.Or(notReady, notInSync)},
-		enforced: d.enforced, host: d.host, stamps: d.fileStamps,
-		reloads: d.reloads, reloadFailures: d.reloadFailures, repairs: d.repairs,
+		report: report{
+			Ready: notReady == "", InSync: notInSync == "", Reason: cmp.Or(notReady, notInSync),
+			Held: isHeld(d.file.err), OnTrial: d.onTrial(), Facts: d.in.Facts, Gaps: d.gaps(),
+		},
+		enforced: d.enforced, host: d.host, reading: d.reading,
+		reloads: d.reloads, reloadFailures: d.failures, repairs: d.repairs,
 	}
-	if d.enforced != nil && d.enforced.Policy.Kubernetes {
-		now.Facts = &d.enforced.Facts
+	var ruleset *policy.Ruleset
+	if d.enforced != nil {
+		if ruleset = d.enforced.Ruleset; d.enforced.Facts.Zones != nil {
+			now.Facts = d.enforced.Facts
+		}
 	}
-	if d.saveErr != nil {
-		now.SaveError = d.saveErr.Error()
-	}
-	if d.trial != nil && d.trial.proven != nil {
-		now.Trial = d.onTrial.ID
-	}
-	now.Gaps = d.cluster.report(d.enforced, now.Ready, notReady)
+	d.cluster.Report(ruleset, notReady)
 	d.published.Store(now)
 
 	if server := d.server.Load(); server != nil && now.enforced != before.enforced {
@@ -46,50 +51,61 @@ func (d *daemon) publish() {
 	}
 	if now.Ready && !before.Ready {
 		d.Logger.Info("ready")
-	} else if !now.Ready && !d.unsaved && now.Reason != before.Reason {
+	} else if !now.Ready && now.Reason != before.Reason {
 		d.Logger.Warn("not ready", "reason", now.Reason)
 	}
 	if now.statusLine() != before.statusLine() {
 		notify("STATUS=" + now.statusLine())
 	}
 	// Also when not ready: waiting for a policy is a state of a daemon that has started.
-	if !d.announced && !d.reloading && !d.unsaved {
+	if reloaded := d.reloadsAsked == 0 || d.lastFile != nil && d.lastFile.Reloads >= d.reloadsAsked; !d.announced && reloaded {
 		notify("READY=1")
 		d.announced = true
 	}
 }
 
-func (d *daemon) whyNotReady(wasReady bool) string {
+func (d *daemon) whyNotReady() string {
 	switch {
-	case !d.readBack && d.passErr != nil:
-		return d.passErr.Error()
-	case !d.readBack:
-		return "the policy could not be read back from the kernel"
-	case len(d.enforced.Ruleset.Waiting) > 0:
+	case d.readBack:
 		return strings.Join(d.enforced.Ruleset.Waiting, "; ")
-	case d.unsaved && !wasReady:
-		// Whoever waits for readiness may reboot next.
-		return "the policy is being saved"
+	case isHeld(d.passErr) && d.file.err != nil:
+		return d.file.err.Error()
+	case d.passErr != nil:
+		return d.passErr.Error()
+	}
+	return "the policy could not be read back from the kernel"
+}
+
+func (d *daemon) whyNotInSync() string {
+	problem := cmp.Or(d.fileProblem(), d.upkeep.err, d.passErr)
+	switch {
+	case d.onTrial():
+		return "a policy is on trial; `portguard confirm` keeps it"
+	case problem != nil:
+		return problem.Error()
+	case d.in.File == nil:
+		return justChanged
+	case !d.readBack || !d.enforced.Same(d.in.File.Request):
+		return "the policy file is not enforced yet"
 	}
 	return ""
 }
 
-func (d *daemon) whyNotInSync() string {
-	switch {
-	case d.trial != nil:
-		return "a policy is on trial; `portguard confirm` keeps it"
-	case d.fileErr != nil:
-		return d.fileErr.Error()
-	case d.file != nil && d.file.problem() != nil:
-		return d.file.problem().Error()
-	case d.passErr != nil:
-		return d.passErr.Error()
-	case d.file == nil || d.enforced != d.file.latest || !d.readBack:
-		return "the policy file is not enforced yet"
-	case d.unsaved:
-		return "the policy is being saved"
+// gaps returns the exceptions that only the daemon knows of.
+func (d *daemon) gaps() (gaps []loader.Gap) {
+	for _, err := range []error{d.file.err, d.upkeep.err, d.passErr} {
+		if isHeld(err) {
+			gaps = append(gaps, loader.Gap{Name: gapHeld, Detail: err.Error()})
+			break
+		}
 	}
-	return ""
+	if d.saveErr != nil {
+		gaps = append(gaps, loader.Gap{Name: gapNotSaved, Detail: d.saveErr.Error()})
+	}
+	for _, gap := range d.in.Gaps {
+		gaps = append(gaps, loader.Gap(gap))
+	}
+	return gaps
 }
 
 // statusLine is what `systemctl status` shows.
@@ -104,17 +120,13 @@ func (p *published) statusLine() string {
 	return "ready, in mode " + string(p.enforced.Ruleset.Mode)
 }
 
-// Report implements control.Daemon.
-func (d *daemon) Report() control.Report {
+func (d *daemon) report() report {
 	now := d.published.Load()
-	report := now.Report
-	report.Config, report.Cluster, report.Overrides = d.config, d.Source.Cluster, d.Source.Overrides
-	report.ConfigFolder = control.FolderID(filepath.Dir(d.config))
-	if report.InSync && now.stamps.Stale() {
-		report.InSync, report.Reason = false, cmp.Or(report.Reason, "the policy's files have just changed")
+	r := now.report
+	r.Config, r.Cluster, r.Overrides = d.Source.Path, d.Source.Cluster, d.Source.Overrides
+	r.ConfigDirectory = directoryID(filepath.Dir(d.Source.Path))
+	if r.InSync && (now.reading == nil || now.reading.Stale()) {
+		r.InSync, r.Reason = false, cmp.Or(r.Reason, justChanged)
 	}
-	return report
+	return r
 }
-
-// Reload implements control.Daemon.
-func (d *daemon) Reload() { d.files.Reload() }

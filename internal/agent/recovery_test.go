@@ -15,6 +15,7 @@ import (
 	"portguard/internal/agent/agenttest"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/state"
 )
 
@@ -132,13 +133,10 @@ func saveWithFacts(t *testing.T, n *agenttest.Node) {
 	n.Write(n.Config, followsCluster)
 	nodes := []netip.Prefix{netip.PrefixFrom(n.Member.V4, 32), netip.PrefixFrom(n.Member.V6, 128)}
 	facts := policy.Facts{Zones: map[string][]netip.Prefix{policy.ZoneNodes: nodes, policy.ZoneControlPlane: {}}}
-	labtest.Check(t, n.Node.Do(func() error {
-		store, err := state.Claim(n.StateDir)
-		if err != nil {
-			return err
-		}
-		return store.Save(&state.Saved{Inputs: state.Inputs{Path: n.Config, Text: state.NewBlob([]byte(followsCluster)), Facts: facts}})
-	}))
+	request, err := config.Source{Path: n.Config}.Read()
+	labtest.Check(t, err)
+	good, err := state.Resolve(request, facts)
+	labtest.Check(t, err, (&state.Store{Dir: n.StateDir}).Save(state.State{Good: good}))
 }
 
 func TestSavedMembersAreEnforcedWhileTheAPIIsDown(t *testing.T) {

@@ -6,12 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 
 	"portguard/internal/loader"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/state"
 )
+
+const gapHeld, gapNotSaved = "held", "not-saved"
 
 // Status is what the kernel holds against what is wanted.
 type Status struct {
@@ -23,10 +27,13 @@ type Status struct {
 	Reason string      `json:"reason"`
 	Mode   policy.Mode `json:"mode"`
 	// Policy is the file that the last good policy came from, or "--cluster".
-	Policy    string          `json:"policy"`
-	Overrides state.Overrides `json:"overrides"`
-	Daemon    bool            `json:"daemon"`
-	Trial     *TrialStatus    `json:"trial,omitempty"`
+	Policy    string           `json:"policy"`
+	Overrides config.Overrides `json:"overrides"`
+	Daemon    bool             `json:"daemon"`
+	Trial     *TrialStatus     `json:"trial,omitempty"`
+	Warnings  []policy.Problem `json:"warnings"`
+	// Hints says how the policy could be tighter.
+	Hints []string `json:"hints"`
 	loader.Status
 }
 
@@ -36,12 +43,12 @@ type TrialStatus struct {
 }
 
 // Status compares the kernel with the last good policy, and that with the source.
-func (n Node) Status(ctx context.Context, source Source) (*Status, error) {
+func (n Node) Status(ctx context.Context, source config.Source) (*Status, error) {
 	v, err := n.look(ctx, source)
 	if err != nil {
 		return nil, err
 	}
-	status := &Status{Status: v.kernel, Daemon: v.daemon != nil || v.report != nil}
+	status := &Status{Status: v.found, Daemon: v.daemon != nil || v.report != nil, Warnings: []policy.Problem{}, Hints: []string{}}
 	notReady := v.whyNotReady()
 	notInSync := v.whyNotInSync()
 	if notInSync == "" && !v.enforcing() {
@@ -50,12 +57,13 @@ func (n Node) Status(ctx context.Context, source Source) (*Status, error) {
 	status.Ready, status.InSync, status.Reason = notReady == "", notInSync == "", cmp.Or(notReady, notInSync)
 	if v.policy != nil {
 		status.Mode, status.Overrides = v.policy.Ruleset.Mode, v.policy.Overrides
+		status.Warnings, status.Hints = WarningsOn(v.host, v.policy.Ruleset), append(status.Hints, v.policy.Ruleset.Hints...)
 		if len(v.policy.Text.Bytes()) > 0 {
 			status.Policy = v.policy.Origin()
 		}
 	}
-	if v.trial != nil {
-		status.Trial = &TrialStatus{int(math.Ceil(v.trial.Deadline.Left().Seconds()))}
+	if v.Trial != nil {
+		status.Trial = &TrialStatus{int(math.Ceil(v.now().Until(v.Trial.Deadline).Seconds()))}
 	}
 	status.Gaps = append(status.Gaps, v.gaps(status.Daemon)...)
 	return status, nil
@@ -67,13 +75,13 @@ func (v *view) whyNotReady() string {
 		return strings.Join(v.policy.Ruleset.Waiting, "\n")
 	case v.report != nil && !v.report.Ready:
 		return v.report.Reason
-	case v.policy != nil && !v.kernel.Present:
+	case v.policy != nil && !v.found.Present:
 		return "the saved policy is not in the kernel; run `portguard restore`"
-	case v.policy != nil:
+	case v.policy != nil && (v.unknown == nil || v.policy.HasDigest(v.unknown.Digest)):
 		return "the kernel does not hold the last good policy whole; run `portguard restore` or `portguard apply`"
-	case v.savedErr != nil:
-		return v.savedErr.Error()
-	case v.kernel.Present:
+	case v.damage != nil:
+		return v.damage.Error()
+	case v.found.Present:
 		return v.unknownPolicy().Error()
 	}
 	return ErrNothingEnforced.Error()
@@ -87,61 +95,89 @@ func (v *view) whyNotInSync() string {
 		return v.report.Reason
 	}
 	wanted, err := v.wanted()
-	switch {
-	case err != nil:
+	if err = cmp.Or(err, v.heldWithoutDaemon()); err != nil {
 		return err.Error()
-	case v.policy == nil || wanted.Digest() == v.policy.Digest():
+	}
+	if v.policy == nil || wanted.Digest == v.policy.Digest {
 		return ""
 	}
 	return fmt.Sprintf("%s differs from the policy in the kernel; `portguard plan` shows how", wanted.Origin())
+}
+
+// heldWithoutDaemon says that the file holds a trial that was undone, which a daemon will not enforce.
+func (v *view) heldWithoutDaemon() error {
+	if v.report != nil || v.Trial != nil {
+		return nil
+	}
+	if wanted, _ := v.wanted(); wanted != nil && v.unconfirmed(&wanted.Request) && wanted != v.policy {
+		return errUnconfirmed(&wanted.Request)
+	}
+	return nil
 }
 
 // gaps returns the exceptions that the loader cannot know of.
 func (v *view) gaps(daemon bool) []loader.Gap {
 	var gaps []loader.Gap
 	add := func(name, detail string) { gaps = append(gaps, loader.Gap{Name: name, Detail: detail}) }
-	if v.kernel.Present && !daemon {
+	if v.found.Present && !daemon {
 		add("no-daemon", "no daemon is running, so nothing repairs damage or follows the file, the host or the cluster")
-	}
-	switch {
-	case v.trial != nil && v.trial.Deadline.Left() == 0:
-		add("trial", "a trial has run out and has not been undone yet; if that lasts, run `portguard restore`")
-	case v.trial != nil:
-		add("trial", "the policy is on trial; `portguard confirm` keeps it")
-	case !v.enforcing():
-	case v.policy.Disabled():
-		add("disabled", "the mode is disabled, so no port is guarded")
-	case v.savedErr != nil:
-		add("not-saved", v.savedErr.Error())
-	case v.report != nil && v.report.SaveError != "":
-		add("not-saved", v.report.SaveError)
-	case v.report == nil && (v.saved == nil || v.saved.Digest != v.kernel.Digest):
-		add("not-saved", "this policy is not the one in "+v.store.Dir+", so a reboot will not bring it back")
 	}
 	if v.report != nil {
 		gaps = append(gaps, v.report.Gaps...)
+	} else if err := v.heldWithoutDaemon(); err != nil {
+		add(gapHeld, err.Error())
+	}
+	switch {
+	case v.Trial != nil:
+		add("trial", "the policy is on trial; `portguard confirm` keeps it, and `portguard rollback` undoes it")
+		if detail := v.whyTrialStays(daemon); detail != "" {
+			add("trial-stuck", detail)
+		}
+	case v.enforcing() && v.policy.Disabled():
+		add("disabled", "the mode is disabled, so no port is guarded")
+	case v.report != nil:
+	case v.damage != nil:
+		add(gapNotSaved, v.damage.Error())
+	case v.unknown != nil:
+		add(gapNotSaved, "the policy in the kernel is not the one in "+v.dir.Dir+", so a reboot will not bring it back")
+	}
+	if mount := state.LateMount(v.dir.Dir); mount != "" && v.found.Present {
+		add("late-state", "the state directory is on "+mount+", which is mounted after the network is up, "+
+			"so a reboot opens the ports until then; keep the state on a local disk")
 	}
 	return gaps
+}
+
+func (v *view) whyTrialStays(daemon bool) string {
+	timers := state.TimerTrouble()
+	switch {
+	case len(timers) == 0 && !daemon:
+		return "the trial's timer is gone, so nothing undoes it; run `portguard rollback` or `portguard confirm`"
+	case v.now().Until(v.Trial.Deadline) == 0:
+		return strings.Join(slices.DeleteFunc(append([]string{"the trial has run out and has not been undone yet"}, timers...),
+			func(text string) bool { return text == "" }), ": ")
+	}
+	return ""
 }
 
 // ErrNothingEnforced means that the kernel holds no policy.
 var ErrNothingEnforced = errors.New("no policy is in the kernel; enforce one with `portguard apply`")
 
 // KernelPolicy returns the policy that the kernel holds, or ErrNothingEnforced.
-func (n Node) KernelPolicy(ctx context.Context, source Source) (*Loaded, error) {
+func (n Node) KernelPolicy(ctx context.Context, source config.Source) (*state.Revision, error) {
 	v, err := n.look(ctx, source)
 	switch {
 	case err != nil:
 		return nil, err
-	case !v.kernel.Present:
+	case !v.found.Present:
 		return nil, ErrNothingEnforced
-	case v.policy == nil || v.policy.Digest() != v.kernel.Digest:
-		return nil, cmp.Or(v.savedErr, v.unknownPolicy())
+	case v.policy == nil || !v.policy.HasDigest(v.found.Digest):
+		return nil, cmp.Or(v.damage, v.unknownPolicy())
 	}
-	return v.policy, nil
+	return v.policy.Parsed()
 }
 
 func (v *view) unknownPolicy() error {
 	return fmt.Errorf("the kernel holds a policy that is not saved in %s; "+
-		"give the --state-dir that it was applied with, or replace it with `portguard apply`", v.store.Dir)
+		"give the --state-dir that it was applied with, or replace it with `portguard apply`", v.dir.Dir)
 }

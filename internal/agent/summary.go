@@ -11,23 +11,20 @@ import (
 )
 
 // logSummaries logs one line for each interval in which packets were dropped or audited.
-func (d *daemon) logSummaries(ctx context.Context) {
+func (d *daemon) logSummaries(ctx context.Context) error {
 	if d.SummaryInterval <= 0 {
-		return
+		return nil
 	}
 	var before map[policy.RuleID]layer.Count
-	every(ctx, d.SummaryInterval, func() {
+	return every(ctx, d.SummaryInterval, func() error {
 		counts, err := d.guard.Counts()
-		if err != nil {
-			return
-		}
-		if enforced := d.published.Load().enforced; enforced != nil && before != nil {
+		if enforced := d.published.Load().enforced; err == nil && enforced != nil && before != nil {
 			if attrs := summarize(enforced.Ruleset.RuleNames(), before, counts); attrs != nil {
 				d.Logger.Info("packets", append([]any{"in", d.SummaryInterval}, attrs...)...)
 			}
 		}
-		before = map[policy.RuleID]layer.Count{}
-		maps.Copy(before, counts)
+		before = counts
+		return err
 	})
 }
 

@@ -9,7 +9,8 @@ import (
 )
 
 // stuckTime is longer than a pass takes with the largest policy on a starved machine.
-const stuckTime = 3 * time.Minute
+// The units allow as long to start.
+const stuckTime = 2 * time.Minute
 
 // notify does nothing unless systemd started us.
 func notify(message string) { _, _ = systemd.SdNotify(false, message) }
@@ -29,20 +30,23 @@ func (d *daemon) feedWatchdog(ctx context.Context) {
 	if timeout == 0 {
 		return
 	}
-	every(ctx, timeout/3, func() {
+	_ = every(ctx, timeout/3, func() error {
 		if d.live() == nil {
 			notify(systemd.SdNotifyWatchdog)
 		}
+		return nil
 	})
 }
 
-// every calls job at once, and then at each interval until ctx ends.
-func every(ctx context.Context, interval time.Duration, job func()) {
+// every calls job at once, and then at each interval until ctx ends or job fails.
+func every(ctx context.Context, interval time.Duration, job func() error) error {
 	for ticks := time.Tick(interval); ; {
-		job()
+		if err := job(); err != nil {
+			return err
+		}
 		select {
 		case <-ctx.Done():
-			return
+			return nil
 		case <-ticks:
 		}
 	}

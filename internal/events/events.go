@@ -15,6 +15,7 @@ import (
 	"portguard/internal/loader"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 const (
@@ -56,7 +57,7 @@ type Sink interface {
 }
 
 // Follow reports to the sink until ctx ends.
-func Follow(ctx context.Context, node agent.Node, source agent.Source, sink Sink) error {
+func Follow(ctx context.Context, node agent.Node, source config.Source, sink Sink) error {
 	guard, err := loader.New(node.BPFFS)
 	if err != nil {
 		return err
@@ -154,7 +155,7 @@ func (t *tally) leftOut() uint64 {
 type names struct {
 	ctx    context.Context
 	node   agent.Node
-	source agent.Source
+	source config.Source
 
 	rules               map[policy.RuleID]string
 	host                *host.Snapshot

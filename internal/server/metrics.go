@@ -20,7 +20,9 @@ type Reading struct {
 	// Ruleset is nil while there is no good policy.
 	Ruleset                          *policy.Ruleset
 	Reloads, ReloadFailures, Repairs uint64
-	Version                          string
+	// Warnings counts what `status` shows as such.
+	Warnings int
+	Version  string
 }
 
 // maxScrapes bounds the work that clients can cause at once.
@@ -45,7 +47,8 @@ func (read collector) Collect(out chan<- prometheus.Metric) {
 	s.add("in_sync", "1 if the policy in the kernel is also the file's present one.", oneIf(r.InSync))
 	s.add("reloads_total", "Times that the kernel was given another policy.", float64(r.Reloads))
 	s.add("reload_failures_total", "Times that a policy could not be read or loaded.", float64(r.ReloadFailures))
-	s.add("repairs_total", "Times that damage to the guard was mended.", float64(r.Repairs))
+	s.add("repairs_total", "Times that damage to the guard was repaired.", float64(r.Repairs))
+	s.add("warnings", "Warnings about the policy in the kernel, which `portguard status` shows.", float64(r.Warnings))
 	s.addCounts(r.Status)
 	s.addLayers(r.Status)
 	if r.Ruleset != nil {

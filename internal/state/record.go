@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"github.com/google/renameio/v2"
+
+	"portguard/internal/policy/config"
 )
 
 // format is the version of the records that this program writes, and the newest that it reads.
@@ -24,182 +26,184 @@ type envelope struct {
 	Record json.RawMessage `json:"record"`
 }
 
-// record is a Saved or a Trial.
-type record interface{ inputs() *Inputs }
-
-func (in *Inputs) inputs() *Inputs { return in }
-
-func (in *Inputs) blobs() []Blob {
-	blobs := []Blob{in.Text}
-	for _, blob := range in.Files {
-		blobs = append(blobs, blob)
-	}
-	return blobs
-}
-
-func (s *Store) load(name string, into record) error {
-	for {
-		text, err := s.decode(name, into)
-		if err != nil {
-			return err
-		}
-		err = s.fill(into.inputs())
-		// A writer sweeps away the files of the record that it has replaced.
-		if now, _ := os.ReadFile(s.path(name)); err == nil || bytes.Equal(now, text) {
-			return err
-		}
-		*into.inputs() = Inputs{}
-	}
-}
-
-// decode reads a record without the contents of its blobs, and returns the file's text.
-func (s *Store) decode(name string, into any) ([]byte, error) {
-	path := s.path(name)
-	text, err := os.ReadFile(path)
-	if isAbsent(err) {
-		return nil, ErrNotFound
-	}
-	if err != nil {
-		return nil, fmt.Errorf("read the saved policy: %w", withAdvice(err))
-	}
-	var outer envelope
-	err = json.Unmarshal(text, &outer)
-	switch {
-	case outer.Format > format:
-		return nil, fmt.Errorf("%s has format %d, and this portguard reads only format %d; "+
-			"use the newer portguard that wrote it, or replace it with `portguard apply`", path, outer.Format, format)
-	case err != nil:
-		return nil, corrupt(path, err)
-	case outer.Format < 1 || NewBlob(outer.Record).sum != outer.SHA256:
-		return nil, corrupt(path, errChecksum)
-	}
-	if err := json.Unmarshal(outer.Record, into); err != nil {
-		return nil, corrupt(path, err)
-	}
-	return text, nil
-}
-
-func isAbsent(err error) bool {
-	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
-}
-
 var errChecksum = errors.New("its checksum does not match")
 
 func corrupt(path string, cause error) error {
 	return fmt.Errorf("the saved state in %s is corrupt (%w); `portguard apply` or the daemon saves a new copy", path, cause)
 }
 
-func (s *Store) fill(in *Inputs) (err error) {
-	if in.Text, err = s.readBlob(in.Text.sum); err != nil {
-		return err
-	}
-	for path, blob := range in.Files {
-		if in.Files[path], err = s.readBlob(blob.sum); err != nil {
-			return err
+// load decodes a record, and then calls complete to read the files that it names.
+func load[T any](s *Store, name string, into *T, complete func() error) (found bool, err error) {
+	for {
+		text, err := s.read(name)
+		if isAbsent(err) {
+			return false, nil
 		}
+		if err != nil {
+			return false, fmt.Errorf("read the saved policy: %w", withAdvice(err))
+		}
+		if err = decode(s.path(name), text, into); err == nil {
+			err = complete()
+		}
+		// A writer sweeps away the files of the record that it has replaced.
+		if now, _ := os.ReadFile(s.path(name)); err == nil || bytes.Equal(now, text) {
+			return err == nil, err
+		}
+		*into = *new(T)
+	}
+}
+
+func decode(path string, text []byte, into any) error {
+	var outer envelope
+	err := json.Unmarshal(text, &outer)
+	switch {
+	case outer.Format > format:
+		return fmt.Errorf("%s has format %d, and this portguard reads only format %d; "+
+			"use the newer portguard that wrote it, or replace it with `portguard apply`", path, outer.Format, format)
+	case err != nil:
+	case outer.Format < 1 || config.NewBlob(outer.Record).Sum() != outer.SHA256:
+		err = errChecksum
+	default:
+		err = json.Unmarshal(outer.Record, into)
+	}
+	if err != nil {
+		return corrupt(path, err)
 	}
 	return nil
 }
 
-func (s *Store) readBlob(sum string) (Blob, error) {
-	path := s.path(blobsName, sum)
-	data, err := os.ReadFile(path)
-	blob := NewBlob(data)
-	if err == nil && blob.sum != sum {
-		err = errChecksum
-	}
-	if err != nil {
-		return Blob{}, corrupt(path, err)
-	}
-	return blob, nil
+func isAbsent(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
-// save makes the blobs durable before the record that names them, so a crash leaves the old record or the new.
-func (s *Store) save(name string, r record) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	defer s.sweep()
-	if err := os.MkdirAll(s.path(blobsName), 0o700); err != nil {
-		return err
+func (s *Store) read(name string) ([]byte, error) {
+	s.markSound(name)
+	return os.ReadFile(s.path(name))
+}
+
+func (s *Store) markSound(name string) {
+	if s.sound == nil {
+		s.sound, s.known = map[string]os.FileInfo{}, map[string]any{}
 	}
-	for _, blob := range r.inputs().blobs() {
-		if err := s.writeBlob(blob); err != nil {
-			return err
+	if info, err := os.Stat(s.path(name)); err == nil {
+		s.sound[name] = info
+	}
+}
+
+// intact reports whether a file is as it was when it was last read or written.
+func (s *Store) intact(name string) bool {
+	now, err := os.Stat(s.path(name))
+	then := s.sound[name]
+	return err == nil && then != nil && os.SameFile(now, then) && now.Size() == then.Size() && now.ModTime().Equal(then.ModTime())
+}
+
+func (s *Store) allIntact() bool {
+	for name := range s.sound {
+		if !s.intact(name) {
+			delete(s.sound, name)
+			clear(s.known)
 		}
 	}
-	inner, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
-	outer, err := json.Marshal(envelope{format, NewBlob(inner).sum, inner})
-	if err != nil {
-		return err
-	}
-	return s.replace(s.path(name), append(outer, '\n'))
+	return len(s.known) > 0
 }
 
-func (s *Store) writeBlob(blob Blob) error {
-	path := s.path(blobsName, blob.sum)
-	if info, err := os.Stat(path); err == nil && s.sound[blob.sum] && info.Size() == int64(len(blob.data)) {
+// save writes a record that stands for value, or with no encoder deletes it. Files are made durable
+// before the record that names them, so a crash leaves the old record or the new.
+func (s *Store) save(name string, value any, encode func(files) any) error {
+	if encode == nil {
+		return s.delete(name)
+	}
+	if s.allIntact() && s.known[name] == value {
 		return nil
 	}
-	err := s.replace(path, blob.data)
-	if s.sound == nil {
-		s.sound = map[string]bool{}
+	delete(s.known, name)
+	defer s.sweep()
+	named := files{}
+	inner, err := json.Marshal(encode(named))
+	if err != nil {
+		return err
 	}
-	s.sound[blob.sum] = err == nil
+	outer, err := json.Marshal(envelope{format, config.NewBlob(inner).Sum(), inner})
+	if err != nil {
+		return err
+	}
+	for sum, contents := range named {
+		if file := filepath.Join(filesName, sum); !s.intact(file) {
+			if err := s.replace(file, contents()); err != nil {
+				return err
+			}
+		}
+	}
+	if err = s.replace(name, append(outer, '\n')); err == nil {
+		s.known[name] = value
+	}
 	return err
 }
 
 // replace writes a file atomically, unless it already holds data.
-func (s *Store) replace(path string, data []byte) error {
-	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
-		return nil
+func (s *Store) replace(name string, data []byte) error {
+	path := s.path(name)
+	if old, err := os.ReadFile(path); err != nil || !bytes.Equal(old, data) {
+		if err := errors.Join(s.Claim(), os.MkdirAll(s.path(filesName), 0o700)); err != nil {
+			return err
+		}
+		// Among the files, a temporary one that a crash leaves behind is swept away.
+		if err := renameio.WriteFile(path, data, 0o600, renameio.WithTempDir(s.path(filesName))); err != nil {
+			return err
+		}
+		if err := syncDirectory(filepath.Dir(path)); err != nil {
+			return err
+		}
 	}
-	// Among the blobs, a temporary file that a crash leaves behind is swept away.
-	if err := renameio.WriteFile(path, data, 0o600, renameio.WithTempDir(s.path(blobsName))); err != nil {
-		return err
-	}
-	return syncFolder(filepath.Dir(path))
+	s.markSound(name)
+	return nil
 }
 
-func syncFolder(path string) error {
-	folder, err := os.Open(path)
+func (s *Store) delete(name string) error {
+	delete(s.known, name)
+	delete(s.sound, name)
+	// On a read-only disk, deleting fails even when there is nothing to delete.
+	if _, err := os.Lstat(s.path(name)); isAbsent(err) {
+		return nil
+	}
+	if err := os.Remove(s.path(name)); err != nil {
+		return err
+	}
+	s.sweep()
+	return syncDirectory(s.Dir)
+}
+
+func syncDirectory(path string) error {
+	directory, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	defer folder.Close()
-	return folder.Sync()
+	defer directory.Close()
+	return directory.Sync()
 }
 
-// sweep deletes the blobs that no record names. A record that cannot be read may name any.
+// ourFile matches only files of ours, temporary ones too, in case --state-dir names a directory that holds others.
+var ourFile = regexp.MustCompile(`^([0-9a-f]{64}|\.([0-9a-f]{64}|(policy|trial|unconfirmed)\.json)[0-9]+)$`)
+
+// sweep deletes the files that no record mentions.
 func (s *Store) sweep() {
-	named := map[string]bool{}
-	for _, name := range []string{savedName, trialName} {
-		var in struct {
-			Inputs
-			// This hides the facts, which are most of a record in a large cluster, from the decoder.
-			Facts struct{} `json:"facts"`
-		}
-		if _, err := s.decode(name, &in); err != nil && !errors.Is(err, ErrNotFound) {
+	var records []byte
+	for _, name := range []string{goodName, trialName} {
+		text, err := os.ReadFile(s.path(name))
+		if err != nil && !isAbsent(err) {
 			return
 		}
-		for _, blob := range in.blobs() {
-			named[blob.sum] = true
-		}
+		records = append(records, text...)
 	}
-	entries, _ := os.ReadDir(s.path(blobsName))
+	entries, _ := os.ReadDir(s.path(filesName))
 	for _, entry := range entries {
-		if !named[entry.Name()] && blobName.MatchString(entry.Name()) {
-			_ = os.Remove(s.path(blobsName, entry.Name()))
-			delete(s.sound, entry.Name())
+		if name := entry.Name(); ourFile.MatchString(name) && !bytes.Contains(records, []byte(name)) {
+			_ = os.Remove(s.path(filesName, name))
+			delete(s.sound, filepath.Join(filesName, name))
 		}
 	}
-	_ = os.Remove(s.path(blobsName))
+	_ = os.Remove(s.path(filesName))
 }
-
-// blobName matches only blobs and temporary files of ours, in case --state-dir names a folder that holds others.
-var blobName = regexp.MustCompile(`^([0-9a-f]{64}|\.([0-9a-f]{64}|(policy|trial)\.json)[0-9]+)$`)
 
 // withAdvice adds the way out to an error from the disk.
 func withAdvice(err error) error {
@@ -207,7 +211,7 @@ func withAdvice(err error) error {
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
 		return fmt.Errorf("%w; the disk is full: free some space, or choose another --state-dir", err)
 	case errors.Is(err, syscall.EROFS), errors.Is(err, syscall.ENOTDIR):
-		return fmt.Errorf("%w; choose a writable folder with --state-dir", err)
+		return fmt.Errorf("%w; choose a writable directory with --state-dir", err)
 	case errors.Is(err, fs.ErrPermission):
 		return fmt.Errorf("%w; run as root", err)
 	}

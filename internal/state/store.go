@@ -1,91 +1,162 @@
 package state
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
+
+	"portguard/internal/policy/config"
 )
 
-// The names in a namespace's folder.
+// The names in a namespace's directory.
 const (
-	savedName = "policy.json"
-	trialName = "trial.json"
-	blobsName = "files"
-	lockName  = "lock"
+	goodName        = "policy.json"
+	trialName       = "trial.json"
+	unconfirmedName = "unconfirmed.json"
+	filesName       = "files"
+	lockName        = "lock"
 )
 
-// ErrNotFound means that there is no such record.
-var ErrNotFound = errors.New("nothing is saved")
-
-// Saved is the last good policy.
-type Saved struct {
-	Inputs
-	// Digest is that of the Ruleset that the inputs gave when they were saved.
-	Digest string `json:"digest"`
-}
-
-// Store is the folder of one network namespace. Whoever changes it holds the guard's lock.
-// It is safe for concurrent use, and another process can read it at any moment.
+// Store is the directory of one network namespace. Whoever saves holds its lock; another process can load at any moment.
 type Store struct {
 	// Dir need not exist.
-	Dir string
-
-	mu sync.Mutex
-	// sound holds the sums of the blobs that this process has written or checked.
-	sound map[string]bool
+	Dir   string
+	owner string
+	// known holds what each record was last read or written as, and sound the files that were checked then.
+	known map[string]any
+	sound map[string]os.FileInfo
 }
-
-// LockPath names the file for the guard's flock.
-func (s *Store) LockPath() string { return s.path(lockName) }
 
 func (s *Store) path(names ...string) string { return filepath.Join(s.Dir, filepath.Join(names...)) }
 
-// Load returns the last good policy, or ErrNotFound.
-func (s *Store) Load() (*Saved, error) {
-	var saved Saved
-	if err := s.load(savedName, &saved); err != nil {
-		return nil, err
-	}
-	return &saved, nil
-}
-
-// Save replaces the last good policy, whole or not at all. Saving the same again writes nothing.
-func (s *Store) Save(saved *Saved) error {
-	if err := s.save(savedName, saved); err != nil {
-		return fmt.Errorf("save the policy in %s: %w", s.Dir, withAdvice(err))
-	}
-	return nil
-}
-
-// Clear forgets the last good policy, so that nothing is enforced at boot.
-func (s *Store) Clear() error { return s.delete(savedName) }
-
-// Abandon forgets everything and gives up the folder. It is the last thing done under the lock.
-func (s *Store) Abandon() error {
-	if err := errors.Join(s.Clear(), s.EndTrial()); err != nil {
+// Load returns all that can be read. The error is about the last good policy, if it exists and cannot be used.
+func (s *Store) Load() (State, error) {
+	var state State
+	var good record
+	found, damage := load(s, goodName, &good, func() (err error) {
+		state.Good, err = s.revive(goodName, &good)
 		return err
+	})
+	// A record with no ruleset is saved again, with one.
+	if found && good.Ruleset != nil {
+		s.known[goodName] = state.Good
 	}
-	_ = os.Remove(s.LockPath())
-	_ = os.Remove(s.path(SocketName))
-	disown(s.Dir)
-	return nil
+	// A trial that cannot be read is known only to its timer. The kernel's digest shows that something is missing.
+	var trial trialRecord
+	if found, _ := load(s, trialName, &trial, func() (err error) {
+		if trial.Before != nil {
+			trial.Previous, _ = s.revive(trialName, trial.Before)
+		}
+		trial.Revision, err = s.revive(trialName, &trial.record)
+		return err
+	}); found {
+		state.Trial = &trial.Trial
+		s.known[trialName] = state.Trial
+	}
+	var unconfirmed Unconfirmed
+	if found, _ := load(s, unconfirmedName, &unconfirmed, func() error { return nil }); found {
+		state.Unconfirmed = &unconfirmed
+		s.known[unconfirmedName] = state.Unconfirmed
+	}
+	return state, damage
 }
 
-func (s *Store) delete(name string) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	// On a read-only disk, deleting fails even when there is nothing to delete.
-	_, err := os.Lstat(s.path(name))
-	if err == nil {
-		if err = os.Remove(s.path(name)); err == nil {
-			err = syncFolder(s.Dir)
+// Save makes the directory hold the state, each record whole or not at all. Only what differs, or has been damaged, is written.
+// With no good policy, whatever is saved as one stays: only a policy that is disabled clears it.
+func (s *Store) Save(state State) error {
+	var good, trial, unconfirmed func(files) any
+	if state.Good != nil && !state.Good.Disabled() {
+		good = func(f files) any { return f.recordOf(state.Good) }
+	}
+	if state.Trial != nil {
+		trial = func(f files) any {
+			return trialRecord{record: *f.recordOf(state.Trial.Revision), Trial: *state.Trial, Before: f.recordOf(state.Trial.Previous)}
 		}
 	}
-	if err != nil && !isAbsent(err) {
-		return fmt.Errorf("clear what was saved: %w", withAdvice(err))
+	if state.Unconfirmed != nil {
+		unconfirmed = func(files) any { return state.Unconfirmed }
 	}
-	s.sweep()
+	var err error
+	if state.Good != nil {
+		err = s.save(goodName, state.Good, good)
+	}
+	// The trial ends last, so that a crash leaves it to be ended again.
+	if err = cmp.Or(err, s.save(unconfirmedName, state.Unconfirmed, unconfirmed), s.save(trialName, state.Trial, trial)); err != nil {
+		return fmt.Errorf("save the state in %s: %w", s.Dir, withAdvice(err))
+	}
 	return nil
+}
+
+// record is a Revision on disk.
+type record struct {
+	stored
+	Ruleset *storedRuleset `json:"ruleset,omitempty"`
+}
+
+type stored = Revision
+
+type trialRecord struct {
+	record
+	Trial
+	Before *record `json:"previous,omitempty"`
+}
+
+// files holds the contents that a record names, by their names. A large one is made only if it must be written.
+type files map[string]func() []byte
+
+func (f files) recordOf(revision *Revision) *record {
+	if revision == nil {
+		return nil
+	}
+	f[revision.Text.Sum()] = revision.Text.Bytes
+	for _, blob := range revision.Files {
+		f[blob.Sum()] = blob.Bytes
+	}
+	return &record{*revision, f.store(revision.Ruleset)}
+}
+
+// revive reads the files that a record names.
+func (s *Store) revive(name string, r *record) (_ *Revision, err error) {
+	revision := r.stored
+	if revision.Text, err = s.readBlob(revision.Text.Sum()); err != nil {
+		return nil, err
+	}
+	for path, blob := range revision.Files {
+		if revision.Files[path], err = s.readBlob(blob.Sum()); err != nil {
+			return nil, err
+		}
+	}
+	if r.Ruleset != nil {
+		if revision.Ruleset, err = s.loadRuleset(r.Ruleset); err == nil {
+			return &revision, nil
+		}
+		r.Ruleset = nil
+	} else if info := s.sound[name]; info != nil {
+		// Such a record does not say who wrote it or when.
+		revision.Applied = info.ModTime()
+	}
+	request, err := revision.Reparse(config.Overrides{})
+	if err != nil {
+		return nil, err
+	}
+	compiled, err := Resolve(request, revision.Facts)
+	if err != nil {
+		return nil, err
+	}
+	compiled.Applied, compiled.savedDigest = revision.Applied, revision.Digest
+	return compiled, nil
+}
+
+func (s *Store) readBlob(sum string) (config.Blob, error) {
+	data, err := s.read(filepath.Join(filesName, sum))
+	blob := config.NewBlob(data)
+	if err == nil && blob.Sum() != sum {
+		err = errChecksum
+	}
+	if err != nil {
+		delete(s.sound, filepath.Join(filesName, sum))
+		return config.Blob{}, corrupt(s.path(filesName, sum), err)
+	}
+	return blob, nil
 }

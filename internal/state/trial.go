@@ -1,83 +1,71 @@
 package state
 
 import (
-	"errors"
-	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"portguard/internal/policy/config"
 )
 
 // Trial is a policy that is enforced until a deadline unless it is confirmed. It is never restored at boot.
 type Trial struct {
-	Inputs
-	ID       string   `json:"id"`
-	Deadline Deadline `json:"deadline"`
-	// Unguarded is set if the kernel held no policy before, so that going back removes the guard.
-	Unguarded bool `json:"unguarded"`
+	Revision *Revision `json:"-"`
+	// Previous is the way back, in case the last good policy is lost meanwhile.
+	Previous *Revision `json:"-"`
+	// Unguarded is set if there was no policy before, so that going back removes the guard.
+	Unguarded bool    `json:"unguarded"`
+	ID        string  `json:"id"`
+	Deadline  Instant `json:"deadline"`
+	// Earlier holds other digests that the kernel may show for this trial: those of the revisions before this one.
+	Earlier []string `json:"earlier,omitempty"`
 	// Target is the daemon's policy file, which confirming replaces. It is empty if there was no daemon.
 	Target string `json:"target"`
 	// TargetSum is the Blob sum of what Target held. A file that is edited meanwhile wins over the trial.
 	TargetSum string `json:"targetSum"`
 }
 
-// LoadTrial returns the trial, which may be overdue, or ErrNotFound.
-func (s *Store) LoadTrial() (*Trial, error) {
-	var trial Trial
-	if err := s.load(trialName, &trial); err != nil {
-		return nil, err
-	}
-	return &trial, nil
+// Unconfirmed remembers what was tried and not confirmed, so that no daemon picks it up from a file.
+type Unconfirmed struct {
+	// Latest is set while the operator's latest word is such a trial.
+	Latest bool `json:"latest"`
+	// Keys holds, oldest first, what Keys gave for each request.
+	Keys []string `json:"keys"`
 }
 
-// TrialID is a cheap way to tell which trial is recorded. It is empty if there is none.
-func (s *Store) TrialID() (string, error) {
-	var trial struct {
-		ID string `json:"id"`
+// Keys names the parts of a request that a trial can change: its text, that text's flags, and that text's zone files.
+func Keys(request *config.Request) []string {
+	text := request.Text.Sum()
+	keys := []string{text, text + " " + request.Overrides.String()}
+	for _, file := range request.Files {
+		keys = append(keys, text+" "+file.Sum())
 	}
-	if _, err := s.decode(trialName, &trial); err != nil && !errors.Is(err, ErrNotFound) {
-		return "", err
-	}
-	return trial.ID, nil
+	slices.Sort(keys)
+	return keys
 }
 
-// BeginTrial records a trial in place of any other.
-func (s *Store) BeginTrial(trial *Trial) error {
-	if err := s.save(trialName, trial); err != nil {
-		return fmt.Errorf("record the trial in %s: %w", s.Dir, withAdvice(err))
-	}
-	return nil
-}
-
-// EndTrial forgets the trial, if there is one.
-func (s *Store) EndTrial() error { return s.delete(trialName) }
-
-// Deadline is a moment that processes agree on and that setting the clock does not move.
-type Deadline struct {
+// Instant is a moment that processes agree on and that setting the clock does not move.
+type Instant struct {
 	Boot   string        `json:"boot"`
 	Uptime time.Duration `json:"uptime"`
 }
 
-// DeadlineIn returns the deadline that is d from now.
-func DeadlineIn(d time.Duration) Deadline { return Deadline{bootID(), uptime() + d} }
-
-// Left returns the time until the deadline: zero once it has passed, or the machine has rebooted.
-func (d Deadline) Left() time.Duration {
-	if !d.ThisBoot() {
-		return 0
-	}
-	return max(0, d.Uptime-uptime())
-}
-
-// ThisBoot reports whether the deadline was set since the machine started.
-func (d Deadline) ThisBoot() bool { return d.Boot == bootID() }
-
-func uptime() time.Duration {
+// Now returns the present moment.
+func Now() Instant {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // cannot fail for this clock
-	return time.Duration(now.Nano())
+	return Instant{bootID(), time.Duration(now.Nano())}
+}
+
+// Until returns the time until a deadline: zero once it has passed, or the machine has rebooted.
+func (now Instant) Until(deadline Instant) time.Duration {
+	if now.Boot != deadline.Boot {
+		return 0
+	}
+	return max(0, deadline.Uptime-now.Uptime)
 }
 
 // bootID is empty where /proc/sys is hidden.

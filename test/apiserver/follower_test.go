@@ -3,7 +3,6 @@
 package apiserver
 
 import (
-	"context"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -13,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/members"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 )
@@ -24,6 +23,7 @@ type follower struct {
 	*kube.Cluster
 	t       *testing.T
 	logFile string
+	changed members.Signal
 }
 
 // follow starts a Cluster; by default as thisNode, with the shipped account.
@@ -36,11 +36,11 @@ func follow(t *testing.T, options kube.Options) *follower {
 		options.Dial = control.DialContext
 	}
 	log := labtest.Keep(t, func() (*os.File, error) { return os.Create(filepath.Join(t.TempDir(), "log")) })
-	options.NodeName = thisNode
+	options.NodeName, options.Wake = thisNode, members.NewSignal()
 	options.Logger = slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	cluster, err := kube.Start(t.Context(), options)
 	labtest.Check(t, err)
-	f := &follower{cluster, t, log.Name()}
+	f := &follower{cluster, t, log.Name(), options.Wake}
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("notes: %v\n%s", f.Notes(), f.log())
@@ -56,9 +56,12 @@ func (f *follower) log() string {
 
 func (f *follower) synced() *follower {
 	f.t.Helper()
-	ctx, cancel := context.WithTimeout(f.t.Context(), lab.Patience)
-	defer cancel()
-	labtest.Check(f.t, f.WaitForSync(ctx))
+	labtest.Eventually(f.t, func() error {
+		if !f.Synced() {
+			return fmt.Errorf("no complete list: %v", f.Notes())
+		}
+		return nil
+	})
 	return f
 }
 
@@ -75,8 +78,8 @@ func prefixes(entries ...string) []netip.Prefix {
 	return list
 }
 
-// members looks up a well-known zone or a selector.
-func members(facts policy.Facts, name string) ([]netip.Prefix, bool) {
+// membersOf looks up a well-known zone or a selector.
+func membersOf(facts policy.Facts, name string) ([]netip.Prefix, bool) {
 	if list, known := facts.Zones[name]; known {
 		return list, true
 	}
@@ -85,7 +88,7 @@ func members(facts policy.Facts, name string) ([]netip.Prefix, bool) {
 }
 
 func (f *follower) check(name string, want []string) error {
-	if got, known := members(f.Facts(), name); !known || !slices.Equal(got, prefixes(want...)) {
+	if got, known := membersOf(f.Facts(), name); !known || !slices.Equal(got, prefixes(want...)) {
 		return fmt.Errorf("%s is %v (known: %t), want %v", name, got, known, want)
 	}
 	return nil
@@ -106,7 +109,7 @@ func (f *follower) gets(name string, want ...string) {
 func (f *follower) doesNotKnow(names ...string) {
 	f.t.Helper()
 	for _, name := range names {
-		if got, known := members(f.Facts(), name); known {
+		if got, known := membersOf(f.Facts(), name); known {
 			f.t.Fatalf("%s is known as %v", name, got)
 		}
 	}

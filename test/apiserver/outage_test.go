@@ -104,10 +104,8 @@ func TestAnOutageAndAnExpiredWatchLoseNoMember(t *testing.T) {
 	restarted.has(policy.ZoneNodes, "10.0.0.5", "10.0.0.66")
 	labtest.Check(t, equal("saved label", restarted.Facts().Labels["role"], "saved"))
 	fresh.doesNotKnow(policy.ZoneNodes, policy.ZoneControlPlane, policy.ZonePods, policy.ZoneServices)
-	impatient, cancel := context.WithTimeout(t.Context(), time.Millisecond)
-	defer cancel()
-	if err := fresh.WaitForSync(impatient); err == nil || !strings.Contains(err.Error(), "connection refused") {
-		t.Errorf("WaitForSync does not give the cause: %v", err)
+	if fresh.says(kube.NoteAPI, "connection refused"); fresh.Synced() {
+		t.Error("a follower is in sync with an API that is down")
 	}
 
 	start()

@@ -15,6 +15,7 @@ import (
 
 	"portguard/internal/lab/labtest"
 	"portguard/internal/members/kube"
+	"portguard/internal/policy"
 )
 
 const (
@@ -64,21 +65,21 @@ func TestWritesAreOptInAndRetried(t *testing.T) {
 	}
 	createTaintedNode(t)
 	f := follow(t, kube.Options{NodeCondition: true, Events: true, LiftTaint: startupTaint + "=true:NoSchedule"})
-	f.Report(false, "waiting for \"pods\"\n")
+	f.Report("", "waiting for \"pods\"\n")
 	f.says(kube.NoteWrite, "cannot set the Node condition", "ClusterRole")
 	f.says(kube.NoteWrite, "cannot record an Event")
 	becomes("Ready=True " + tainted)
 
 	allowWrites(t)
-	follow(t, kube.Options{}).synced().Report(true, "") // may write, but was not asked to
+	follow(t, kube.Options{}).synced().Report(policy.Enforce, "") // may write, but was not asked to
 	becomes("PortguardReady=False Ready=True " + tainted + " event:PortguardNotReady")
 	f.saysNothing()
 
 	const ready = "PortguardReady=True Ready=True taint:other event:PortguardNotReady event:PortguardReady"
-	f.Report(true, "")
+	f.Report(policy.Enforce, "")
 	becomes(ready)
 	version := read[corev1.Node](t, thisNodePath).ResourceVersion
-	f.Report(true, "")
+	f.Report(policy.Enforce, "")
 	time.Sleep(2 * time.Second) // longer than the pause between writes
 	labtest.Check(t, equal("version after the same report", read[corev1.Node](t, thisNodePath).ResourceVersion, version))
 
@@ -97,7 +98,7 @@ func TestLiftingATaintKeepsThoseOfOtherWriters(t *testing.T) {
 	way.deaf.Lock()
 	_, err := api.Request(context.Background(), http.MethodPatch, thisNodePath, "application/json-patch+json",
 		[]byte(`[{"op": "add", "path": "/spec/taints/0", "value": {"key": "late", "effect": "NoSchedule"}}]`))
-	f.Report(true, "")
+	f.Report(policy.Enforce, "")
 	time.Sleep(500 * time.Millisecond)
 	way.deaf.Unlock()
 	labtest.Check(t, err)

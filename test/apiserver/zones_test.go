@@ -82,7 +82,7 @@ func TestOnlyChangesOfMembersWake(t *testing.T) {
 	f.gets(policy.ZoneNodes, "10.0.0.5", "10.0.0.6", "fd00::6", apiAddress)
 	wakes := func(within time.Duration) bool {
 		select {
-		case <-f.Changed():
+		case <-f.changed:
 			return true
 		case <-time.After(within):
 			return false

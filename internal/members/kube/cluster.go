@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"portguard/internal/addrset"
+	"portguard/internal/members"
 	"portguard/internal/policy"
 )
 
@@ -35,6 +36,8 @@ type Options struct {
 	// LiftTaint is the key of a taint to take off the Node when it is ready.
 	LiftTaint string
 
+	// Wake is raised after Facts or Notes has changed. It may be nil.
+	Wake members.Signal
 	// Logger defaults to slog.Default.
 	Logger *slog.Logger
 	// Dial opens connections to the API; nil means in the process's own network namespace.
@@ -48,14 +51,14 @@ type Cluster struct {
 	api      *connection
 	reporter *reporter
 	problems *problems
-	stirred  signal // something was heard from the API
-	changed  signal
-	noted    signal // notes has changed
-	synced   chan struct{}
+	stirred  members.Signal // something was heard from the API
+	changed  members.Signal
+	noted    members.Signal // notes has changed
 
 	mu        sync.Mutex
 	view      view
 	stale     bool // the view has changed since facts was derived
+	synced    bool
 	saved     policy.Facts
 	selectors []string
 	podZone   addrset.Set
@@ -92,10 +95,9 @@ func newCluster(options Options) (_ *Cluster, err error) {
 	c := &Cluster{
 		nodeName:  strings.ToLower(strings.TrimSpace(options.NodeName)),
 		logger:    options.Logger,
-		stirred:   newSignal(),
-		changed:   newSignal(),
-		noted:     newSignal(),
-		synced:    make(chan struct{}),
+		stirred:   members.NewSignal(),
+		changed:   options.Wake,
+		noted:     members.NewSignal(),
 		view:      newView(),
 		saved:     options.Saved,
 		selectors: slices.Clone(options.Selectors),
@@ -123,9 +125,6 @@ func (c *Cluster) Notes() []Note {
 	return c.notes
 }
 
-// Changed receives after Facts or Notes has changed. Changes in a row make one wake-up.
-func (c *Cluster) Changed() <-chan struct{} { return c.changed }
-
 // SetSelectors replaces the fromNodes texts. Facts reflects them when it returns.
 func (c *Cluster) SetSelectors(selectors []string) {
 	c.mu.Lock()
@@ -146,24 +145,17 @@ func (c *Cluster) SetPodZone(members addrset.Set) {
 	}
 }
 
-// WaitForSync returns once Facts rests on a complete list of every origin. If ctx ends first, the error says why.
-func (c *Cluster) WaitForSync(ctx context.Context) error {
-	select {
-	case <-c.synced:
-		return nil
-	case <-ctx.Done():
-	}
-	err := fmt.Errorf("no complete list from the Kubernetes API: %w", ctx.Err())
-	for _, note := range c.problems.list() {
-		err = fmt.Errorf("%w; %s", err, note.Detail)
-	}
-	return err
+// Synced reports whether Facts rests on a complete list of every origin.
+func (c *Cluster) Synced() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.synced
 }
 
 // run publishes a change at once, then rests, so that a burst of changes takes a bounded share of a core.
 func (c *Cluster) run(ctx context.Context) {
 	const restPerWork = 4
-	for c.stirred.wait(ctx) {
+	for c.stirred.Wait(ctx) {
 		c.mu.Lock()
 		began := time.Now()
 		c.refresh()
@@ -176,45 +168,20 @@ func (c *Cluster) run(ctx context.Context) {
 func (c *Cluster) refresh() {
 	if c.stale {
 		c.stale = false
-		if facts := c.deriveFacts(); !sameFacts(facts, c.facts) {
+		if facts := c.deriveFacts(); !members.SameFacts(facts, c.facts) {
 			c.facts = facts
-			c.changed.raise()
+			c.changed.Raise()
 		}
 	}
 	if notes := c.deriveNotes(); !slices.Equal(notes, c.notes) {
 		c.notes = notes
-		c.noted.raise()
-		c.changed.raise()
+		c.noted.Raise()
+		c.changed.Raise()
 	}
-	select {
-	case <-c.synced:
-	default:
-		if c.view.complete(zoneKinds...) {
-			c.saved = policy.Facts{} // never consulted again
-			close(c.synced)
-		}
+	if !c.synced && c.view.complete(zoneKinds...) {
+		c.synced, c.saved = true, policy.Facts{} // never consulted again
+		c.changed.Raise()
 	}
-}
-
-// signal is a wake-up that never blocks and does not pile up.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
-// wait returns false once ctx has ended.
-func (s signal) wait(ctx context.Context) bool {
-	select {
-	case <-ctx.Done():
-	case <-s:
-	}
-	return ctx.Err() == nil
 }
 
 func sleep(ctx context.Context, d time.Duration) {

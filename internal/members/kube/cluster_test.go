@@ -12,6 +12,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"portguard/internal/members"
 	"portguard/internal/policy"
 )
 
@@ -103,11 +104,11 @@ func TestAHeartbeatIsDroppedBeforeAnyWork(t *testing.T) {
 func TestNoTokenLeavesSavedMembersInForce(t *testing.T) {
 	t.Setenv("KUBERNETES_SERVICE_HOST", "")
 	saved := policy.Facts{Zones: map[string][]netip.Prefix{policy.ZoneNodes: {netip.MustParsePrefix("10.0.0.6/32")}}}
-	c, err := Start(t.Context(), Options{Saved: saved, Logger: slog.New(slog.DiscardHandler)})
+	c, err := Start(t.Context(), Options{Saved: saved, Wake: members.NewSignal(), Logger: slog.New(slog.DiscardHandler)})
 	if err != nil {
 		t.Fatal(err)
 	}
-	<-c.Changed()
+	<-c.changed
 	expectZone(t, c.Facts(), policy.ZoneNodes, "10.0.0.6")
 	if notes := c.Notes(); len(notes) != 1 || !strings.Contains(notes[0].Detail, "--kubeconfig") {
 		t.Errorf("notes: %v", notes)

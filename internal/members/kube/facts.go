@@ -1,7 +1,6 @@
 package kube
 
 import (
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -111,9 +110,4 @@ func settle(zones, saved map[string][]netip.Prefix, name string, seen lists, com
 	}
 	slices.SortFunc(members, netip.Prefix.Compare)
 	zones[name] = slices.Compact(members)
-}
-
-func sameFacts(a, b policy.Facts) bool {
-	return a.LabelsKnown == b.LabelsKnown && maps.Equal(a.Labels, b.Labels) &&
-		maps.EqualFunc(a.Zones, b.Zones, slices.Equal) && maps.EqualFunc(a.FromNodes, b.FromNodes, slices.Equal)
 }

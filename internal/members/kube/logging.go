@@ -22,7 +22,7 @@ const (
 // logNotes logs the notes that have appeared or gone since it last looked.
 func (c *Cluster) logNotes(ctx context.Context) {
 	var logged []Note
-	for c.noted.wait(ctx) {
+	for c.noted.Wait(ctx) {
 		notes := c.Notes()
 		for _, note := range notes {
 			if !slices.Contains(logged, note) {

@@ -11,15 +11,12 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
+	"portguard/internal/members"
 	"portguard/internal/policy"
 )
 
 // Note is something that the operator should know, with the way out.
-type Note struct {
-	// Name is one of the Note constants.
-	Name   string `json:"name"`
-	Detail string `json:"detail"`
-}
+type Note = members.Gap
 
 // The names of notes.
 const (
@@ -35,10 +32,10 @@ const (
 func (c *Cluster) deriveNotes() []Note {
 	notes := c.problems.list()
 	add := func(name, format string, args ...any) {
-		notes = append(notes, Note{name, fmt.Sprintf(format, args...)})
+		notes = append(notes, Note{Name: name, Detail: fmt.Sprintf(format, args...)})
 	}
 	if c.view.complete(nodes) && c.view[nodes].records[c.nodeName] == nil {
-		add(NoteNoNode, "the cluster has no Node %q, so its labels are unknown and every onNodes rule applies; set --node-name", c.nodeName)
+		add(NoteNoNode, "the cluster has no Node %q, so its labels are not followed; set --node-name", c.nodeName)
 	}
 	for _, text := range c.selectors {
 		if _, err := labels.Parse(text); err != nil {
@@ -105,7 +102,7 @@ const unreachable = "unreachable"
 
 // problems holds the notes about requests that fail, each under the key of its request.
 type problems struct {
-	changed signal
+	changed members.Signal
 
 	mu    sync.Mutex
 	notes map[string]Note
@@ -114,9 +111,9 @@ type problems struct {
 func (p *problems) set(key, name, format string, args ...any) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if note := (Note{name, fmt.Sprintf(format, args...)}); note != p.notes[key] {
+	if note := (Note{Name: name, Detail: fmt.Sprintf(format, args...)}); note != p.notes[key] {
 		p.notes[key] = note
-		p.changed.raise()
+		p.changed.Raise()
 	}
 }
 
@@ -125,7 +122,7 @@ func (p *problems) clear(key string) {
 	defer p.mu.Unlock()
 	if _, present := p.notes[key]; present {
 		delete(p.notes, key)
-		p.changed.raise()
+		p.changed.Raise()
 	}
 }
 

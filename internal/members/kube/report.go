@@ -16,42 +16,54 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
+
+	"portguard/internal/members"
+	"portguard/internal/policy"
 )
 
 // ConditionType is the type of the Node condition that Options.NodeCondition keeps.
 const ConditionType corev1.NodeConditionType = "PortguardReady"
 
-// Report says whether the node is guarded, and if not, why. It never blocks. The writes
-// that Options asks for follow, and are tried until they succeed or a later report replaces them.
-func (c *Cluster) Report(ready bool, reason string) {
+// Report gives the mode of the policy that the kernel holds or, with no mode, the reason why the node is not ready.
+// It never blocks. The writes that Options asks for follow, and are tried until they succeed or a later report replaces them.
+func (c *Cluster) Report(mode policy.Mode, reason string) {
 	const maxMessage = 250 // in characters; an Event holds 1,024 bytes
-	next := report{ready: ready, message: fmt.Sprintf("%.*s", maxMessage, strings.ToValidUTF8(reason, "?")), at: time.Now()}
+	next := report{mode: mode, message: fmt.Sprintf("%.*s", maxMessage, strings.ToValidUTF8(reason, "?")), at: time.Now()}
 	switch { // a patch cannot empty a message
 	case reason != "":
-	case ready:
+	case mode == policy.Enforce:
 		next.message = "the policy was read back from the kernel"
+	case mode == policy.Audit:
+		next.message = "the policy is in audit mode, so no port is closed"
+	case mode == policy.Disabled:
+		next.message = "the mode is disabled, so no port is closed"
 	default:
 		next.message = "the node is not guarded yet"
 	}
 	r := c.reporter
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.latest.at.IsZero() || r.latest.ready != next.ready || r.latest.message != next.message {
+	if r.latest.at.IsZero() || r.latest.mode != next.mode || r.latest.message != next.message {
 		r.latest = next
-		r.wake.raise()
+		r.wake.Raise()
 	}
 }
 
 type report struct {
-	ready   bool
+	mode    policy.Mode // empty while the node is not ready
 	message string
 	at      time.Time
 }
 
 // terms returns the report in the API's words.
 func (r report) terms() (status corev1.ConditionStatus, reason, eventType string) {
-	if r.ready {
+	switch r.mode {
+	case policy.Enforce:
 		return corev1.ConditionTrue, "PortguardReady", corev1.EventTypeNormal
+	case policy.Audit:
+		return corev1.ConditionTrue, "PortguardAuditing", corev1.EventTypeNormal
+	case policy.Disabled:
+		return corev1.ConditionFalse, "PortguardDisabled", corev1.EventTypeWarning
 	}
 	return corev1.ConditionFalse, "PortguardNotReady", corev1.EventTypeWarning
 }
@@ -62,7 +74,7 @@ type reporter struct {
 	cluster *Cluster
 	writes  map[string]write // by what they do
 	taint   string
-	wake    signal
+	wake    members.Signal
 	told    time.Time // of the last report that became an Event
 
 	mu     sync.Mutex
@@ -73,7 +85,7 @@ type reporter struct {
 type write func(ctx context.Context, client *rest.RESTClient, node *corev1.Node, latest report) error
 
 func newReporter(c *Cluster, options Options) (*reporter, error) {
-	r := &reporter{cluster: c, writes: map[string]write{}, wake: newSignal()}
+	r := &reporter{cluster: c, writes: map[string]write{}, wake: members.NewSignal()}
 	if options.NodeCondition {
 		r.writes["set the Node condition"] = setCondition
 	}
@@ -101,20 +113,20 @@ func (r *reporter) observe(node *corev1.Node) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.node = node.DeepCopy() // node may point into a page of a list
-	r.wake.raise()
+	r.wake.Raise()
 }
 
 func (r *reporter) run(ctx context.Context) {
 	const pause = time.Second // also bounds a fight with another writer
 	backoff := retries
-	for r.wake.wait(ctx) {
+	for r.wake.Wait(ctx) {
 		if r.writeAll(ctx) {
 			backoff = retries
 			sleep(ctx, pause)
 			continue
 		}
 		sleep(ctx, max(pause, backoff.Step()))
-		r.wake.raise()
+		r.wake.Raise()
 	}
 }
 
@@ -155,7 +167,7 @@ func setCondition(ctx context.Context, client *rest.RESTClient, node *corev1.Nod
 		if have.Type != ConditionType || have.Status != status {
 			continue
 		}
-		if have.Message == want.Message {
+		if have.Reason == want.Reason && have.Message == want.Message {
 			return nil
 		}
 		want.LastTransitionTime = have.LastTransitionTime
@@ -170,7 +182,7 @@ var errRaced = errors.New("the Node has changed")
 // liftTaint patches the version of the Node that was seen, and no other: taints are one list with no merge key.
 func (r *reporter) liftTaint(ctx context.Context, client *rest.RESTClient, node *corev1.Node, latest report) error {
 	kept := slices.DeleteFunc(slices.Clone(node.Spec.Taints), func(t corev1.Taint) bool { return t.Key == r.taint })
-	if !latest.ready || len(kept) == len(node.Spec.Taints) {
+	if latest.mode == "" || len(kept) == len(node.Spec.Taints) {
 		return nil
 	}
 	patch := map[string]any{"metadata": map[string]any{"resourceVersion": node.ResourceVersion}, "spec": map[string]any{"taints": kept}}

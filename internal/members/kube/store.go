@@ -36,7 +36,7 @@ func (s store) put(object any) *record {
 // stir has the change published. The caller holds the cluster's lock.
 func (s store) stir() {
 	s.cluster.stale = s.cluster.stale || s.kind != localPods
-	s.cluster.stirred.raise()
+	s.cluster.stirred.Raise()
 }
 
 // Transformer is applied to each object of a streaming list.

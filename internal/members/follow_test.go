@@ -1,4 +1,4 @@
-package filewatch
+package members
 
 import (
 	"errors"
@@ -12,6 +12,7 @@ import (
 
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/policy/config"
 )
 
 func write(path, text string) error {
@@ -19,38 +20,43 @@ func write(path, text string) error {
 }
 
 // follow reads a file, or the one that it names after an "@".
-func follow(t *testing.T, path string) *Follower[string] {
-	return Follow(t.Context(), slog.Default(), os.ReadFile, func(read ReadFunc) (string, error) {
+func follow(t *testing.T, path string) follower {
+	read := NewSignal()
+	return follower{read: read, Follower: Follow(t.Context(), read, slog.Default(), time.Minute, func(read config.ReadFunc) (string, error) {
 		text, err := read(path)
 		if other, ok := strings.CutPrefix(string(text), "@"); ok {
 			text, err = read(other)
 		}
 		return string(text), err
-	})
+	})}
 }
 
-func next(t *testing.T, f *Follower[string]) Result[string] {
+type follower struct {
+	*Follower[string]
+	read Signal
+}
+
+func next(t *testing.T, f follower) *Reading[string] {
 	t.Helper()
 	select {
-	case result := <-f.Results():
-		return result
+	case <-f.read:
 	case <-time.After(lab.Patience):
-		t.Fatal("no result")
-		return Result[string]{}
+		t.Fatal("no reading")
 	}
+	return f.Latest()
 }
 
 // await allows errors on the way, but no other text.
-func await(t *testing.T, f *Follower[string], want string) Result[string] {
+func await(t *testing.T, f follower, want string) *Reading[string] {
 	t.Helper()
-	result := next(t, f)
-	for result.Err != nil {
-		result = next(t, f)
+	reading := next(t, f)
+	for reading.Err != nil {
+		reading = next(t, f)
 	}
-	if result.Value != want {
-		t.Fatalf("want %q, got %q", want, result.Value)
+	if reading.Value != want {
+		t.Fatalf("want %q, got %q", want, reading.Value)
 	}
-	return result
+	return reading
 }
 
 // replacements holds the ways to make DIR/etc/config hold a new text. Each also works the first time.
@@ -67,7 +73,7 @@ var replacements = map[string]func(dir, text string) error{
 		}
 		return errors.Join(err, os.RemoveAll(dir+"/etc/"+old))
 	},
-	"folder replaced": func(dir, text string) error {
+	"directory replaced": func(dir, text string) error {
 		_ = os.Rename(dir+"/etc", dir+"/before-"+text)
 		return errors.Join(write(dir+"/new/config", text), os.Rename(dir+"/new", dir+"/etc"))
 	},
@@ -89,7 +95,7 @@ func TestEveryWayOfReplacingAFileIsFollowed(t *testing.T) {
 				t.Fatalf("got %+v", last)
 			}
 			for _, text := range []string{"one", "two", "six"} {
-				if labtest.Check(t, replace(dir, text)); !last.Stamps.Stale() {
+				if labtest.Check(t, replace(dir, text)); !last.Stale() {
 					t.Error("the change does not show in the stamps")
 				}
 				last = await(t, f, text)
@@ -99,21 +105,19 @@ func TestEveryWayOfReplacingAFileIsFollowed(t *testing.T) {
 }
 
 // The follower's timer would hide a watch that is missing.
-func TestEveryWayOfReplacingAFileWakesTheNotifier(t *testing.T) {
+func TestEveryWayOfReplacingAFileWakesTheWatcher(t *testing.T) {
 	for name, replace := range replacements {
 		t.Run(name, func(t *testing.T) {
 			dir := t.TempDir()
 			for _, text := range []string{"one", "two"} {
-				n, err := newNotifier()
-				labtest.Check(t, err)
-				n.watch(Stamps{dir + "/etc/config": {}})
+				n := newWatcher(t.Context(), slog.Default(), time.Minute)
+				n.watch(stamps{dir + "/etc/config": {}})
 				labtest.Check(t, replace(dir, text))
 				select {
 				case <-n.wake:
 				case <-time.After(lab.Patience):
 					t.Errorf("no wake-up for %q", text)
 				}
-				n.close()
 			}
 		})
 	}
@@ -127,8 +131,8 @@ func TestTheFilesThatAFileNamesAreFollowed(t *testing.T) {
 	await(t, f, "one")
 	labtest.Check(t, write(other, "two"))
 	await(t, f, "two")
-	if f.Reload(); !await(t, f, "two").Requested {
-		t.Error("the result is not marked as requested")
+	if asked := f.Reload(); await(t, f, "two").Reloads != asked {
+		t.Error("the reading does not answer the reload")
 	}
 }
 
@@ -147,24 +151,22 @@ func TestAFileIsNotReadWhileAWriterHasItOpen(t *testing.T) {
 }
 
 func TestWithoutLeasesAWriterIsKnownByItsEvents(t *testing.T) {
-	file, err := os.Create(t.TempDir() + "/config")
-	labtest.Check(t, err)
-	n, err := newNotifier()
-	labtest.Check(t, err)
-	defer n.close()
-	n.watch(Stamps{file.Name(): {}})
-	awaitOpen := func(want bool) {
+	dir := t.TempDir()
+	file := labtest.Keep(t, func() (*os.File, error) { return os.Create(dir + "/config") })
+	w := newWatcher(t.Context(), slog.Default(), time.Minute)
+	w.watch(stamps{file.Name(): {}})
+	awaitWriter := func(want bool) {
 		t.Helper()
 		labtest.Eventually(t, func() error {
-			if n.awaitsClose(file.Name()) != want {
-				return errors.New("the notifier is wrong about the writer")
+			if w.writtenLately(file.Name()) != want {
+				return errors.New("the watcher is wrong about the writer")
 			}
 			return nil
 		})
 	}
-	_, err = file.WriteString("half")
+	_, err := file.WriteString("half")
 	labtest.Check(t, err)
-	awaitOpen(true)
-	labtest.Check(t, file.Close())
-	awaitOpen(false)
+	awaitWriter(true)
+	labtest.Check(t, write(dir+"/new", "whole"), os.Rename(dir+"/new", file.Name()))
+	awaitWriter(false)
 }

@@ -1,4 +1,4 @@
-package change_test
+package agent_test
 
 import (
 	"bytes"
@@ -14,15 +14,11 @@ import (
 	"syscall"
 	"testing"
 
+	"portguard/internal/agent"
 	"portguard/internal/agent/agenttest"
-	"portguard/internal/change"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 )
-
-const portA, portB, portC = agenttest.PortA, agenttest.PortB, agenttest.PortC
-
-var guarding = agenttest.Policy
 
 // newNode also ends any timer that the test leaves, which would outlive it.
 func newNode(t *testing.T) *agenttest.Node {
@@ -36,7 +32,7 @@ func newNode(t *testing.T) *agenttest.Node {
 func signalTimers(n *agenttest.Node, signal syscall.Signal) (count int) {
 	commands, _ := filepath.Glob("/proc/[0-9]*/cmdline")
 	for _, path := range commands {
-		if line, _ := os.ReadFile(path); bytes.Contains(line, []byte(change.TimerCommand+"\x00--state-dir\x00"+n.StateDir+"\x00")) {
+		if line, _ := os.ReadFile(path); bytes.Contains(line, []byte(agent.TimerCommand+"\x00--state-dir\x00"+n.StateDir+"\x00")) {
 			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
 			_ = syscall.Kill(pid, signal)
 			count++
@@ -211,7 +207,7 @@ func TestATrialConfirmedToTheDaemonLastsThroughRestarts(t *testing.T) {
 	n.AwaitStatus(true, false, "on trial")
 
 	n.Expect(0, "It is now in "+n.Config, "confirm")
-	for path, want := range map[string]string{n.Config: guarding(portB), n.Config + change.BackupSuffix: guarding(portA)} {
+	for path, want := range map[string]string{n.Config: guarding(portB), n.Config + agent.BackupSuffix: guarding(portA)} {
 		text, readErr := os.ReadFile(path)
 		info, err := os.Stat(path)
 		if labtest.Check(t, readErr, err); string(text) != want || info.Mode().Perm() != 0o640 {

@@ -1,4 +1,4 @@
-package filewatch
+package members
 
 import (
 	"errors"
@@ -23,11 +23,14 @@ func stampOf(path string) stamp {
 	return stamp{stat.Dev, stat.Ino, stat.Size, stat.Mtim, stat.Ctim}
 }
 
-// Stamps records the state in which files were read.
-type Stamps map[string]stamp
+// written is the earlier of the two times: a chmod moves one, and a copy from another machine can set the other.
+func (s stamp) written() time.Time { return time.Unix(0, min(s.modified.Nano(), s.changed.Nano())) }
 
-// Stale reports whether a file has changed since it was read.
-func (s Stamps) Stale() bool {
+// stamps records the state in which files were read.
+type stamps map[string]stamp
+
+// stale reports whether a file has changed since it was read.
+func (s stamps) stale() bool {
 	for path, then := range s {
 		if stampOf(path) != then {
 			return true
@@ -37,7 +40,7 @@ func (s Stamps) Stale() bool {
 }
 
 // unsettled returns how long it will be until no file has changed for the settle time.
-func (s Stamps) unsettled() time.Duration {
+func (s stamps) unsettled() time.Duration {
 	var wait time.Duration
 	for path := range s {
 		changed := stampOf(path).changed

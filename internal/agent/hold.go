@@ -1,0 +1,203 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"portguard/internal/inventory"
+	"portguard/internal/members"
+	"portguard/internal/policy"
+	"portguard/internal/state"
+)
+
+// intent says how far the operator stands behind a change.
+type intent int
+
+const (
+	// upkeep is no new word: the same request with other members, a repair, a boot, or the end of a trial.
+	upkeep intent = iota
+	// untouched is a daemon's file that is older than the policy that it would replace.
+	untouched
+	// edited is a daemon's file that is the operator's latest word.
+	edited
+	commanded
+	forced
+)
+
+// change is a policy on its way into the kernel.
+type change struct {
+	next   *state.Revision
+	intent intent
+	// base is the revision that upkeep started from.
+	base *state.Revision
+	// sshConnection is the variable of that name, which finds the operator's connection on any port.
+	sshConnection string
+}
+
+// heldError says why a change waits. The old policy stays.
+type heldError string
+
+func (e heldError) Error() string { return "the change is held: " + string(e) }
+
+func held(format string, args ...any) error { return heldError(fmt.Sprintf(format, args...)) }
+
+func isHeld(err error) bool {
+	_, ok := errors.AsType[heldError](err)
+	return ok
+}
+
+// check holds a change that would open a port without the operator's word, or cut the operator off.
+func (r *reconciler) check(c change) (warnings []string, err error) {
+	if c.intent != forced {
+		if err := r.checkOpens(c); err != nil {
+			return nil, err
+		}
+	}
+	if c.intent == upkeep || c.next.Disabled() {
+		return nil, nil
+	}
+	// A daemon waits for an interface that has yet to come.
+	checkHost := r.host.CheckVia
+	if c.intent >= commanded {
+		checkHost = r.host.Check
+	}
+	if err := checkHost(c.next.Ruleset); err != nil {
+		return nil, err
+	}
+	return r.checkSSH(c)
+}
+
+func (r *reconciler) checkOpens(c change) error {
+	if r.unknown != nil && !c.next.HasDigest(r.unknown.Digest) {
+		if err := r.checkAgainstUnknown(c); err != nil {
+			return err
+		}
+	}
+	if c.intent == upkeep {
+		return lacksMembers(c.next, c.base)
+	}
+	if c.intent < commanded && r.unconfirmed(&c.next.Request) {
+		return errUnconfirmed(&c.next.Request)
+	}
+	// The last good policy counts even while the kernel does not hold it: the next boot would.
+	if err := lacksMembers(c.next, r.enforced, r.Good); err != nil || c.intent != untouched || r.Good == nil {
+		return err
+	}
+	if opened := policy.Opened(r.refreshed(r.Good).Ruleset, c.next.Ruleset); len(opened) > 0 {
+		return held("%s would open %s, and has not been written since %s was applied; "+
+			"put that policy in it, or to enforce it as it is, %s", c.next.Origin(), portsOf(opened), r.Good.Origin(), sayAgain)
+	}
+	return nil
+}
+
+const sayAgain = "write it again or reload the daemon (SIGHUP)"
+
+// checkAgainstUnknown is for state that was lost or not saved in time. The kernel shows only a digest,
+// so there is no telling what a change would open.
+func (r *reconciler) checkAgainstUnknown(c change) error {
+	const kept = "the kernel holds a policy that is not the saved one, and it is left as it is"
+	rs := c.next.Ruleset
+	switch {
+	case slices.ContainsFunc(rs.Rules, wantsMembers):
+		return held("%s: rules that it may be enforcing would only audit; %s", kept, wayOut(rs))
+	case c.intent == upkeep:
+		return held("%s, since the saved one is older and could open ports; apply a policy, or use `portguard restore --force`", kept)
+	case c.intent != untouched:
+	// A node that joined is reason enough for another digest, and a daemon that stood still would cut the next one off.
+	case !c.next.Policy.Kubernetes || r.in.Incomplete || rs.Mode != policy.Enforce:
+		return held("%s, since %s is older and could open ports; to enforce that file, %s", kept, c.next.Origin(), sayAgain)
+	}
+	return nil
+}
+
+// lacksMembers holds a revision that would audit, for want of members, a port that an earlier one enforces.
+func lacksMembers(next *state.Revision, earlier ...*state.Revision) error {
+	if !slices.ContainsFunc(next.Ruleset.Rules, wantsMembers) {
+		return nil
+	}
+	for _, before := range earlier {
+		if before == nil || before.Digest == next.Digest {
+			continue
+		}
+		opened := slices.DeleteFunc(policy.Opened(before.Ruleset, next.Ruleset), func(o policy.Opening) bool {
+			return o.After == nil || !wantsMembers(*o.After)
+		})
+		if len(opened) > 0 {
+			return held("it would open %s, where rules would only audit because %s; %s", portsOf(opened), opened[0].After.AuditReason, wayOut(next.Ruleset))
+		}
+	}
+	return nil
+}
+
+func wantsMembers(rule policy.Rule) bool { return rule.AuditReason != "" }
+
+func wayOut(rs *policy.Ruleset) string {
+	return strings.Join(append(slices.Clone(rs.Waiting), "or go ahead with `portguard apply --force`"), "; ")
+}
+
+func portsOf(opened []policy.Opening) string {
+	const most = 12
+	var ports []string
+	for _, opening := range opened {
+		for _, portRange := range opening.Ports {
+			ports = append(ports, portRange.String())
+		}
+	}
+	if len(ports) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(ports[:most], ", "), len(ports)-most)
+	}
+	return strings.Join(ports, ", ")
+}
+
+func (r *reconciler) checkSSH(c change) (warnings []string, err error) {
+	// What the present policy cuts is not this change's doing, and nor is a member that the cluster revokes.
+	var before *policy.Ruleset
+	switch {
+	case r.unknown != nil && c.next.HasDigest(r.unknown.Digest):
+		return nil, nil
+	case r.enforced != nil && r.enforced == r.current():
+		before = r.refreshed(r.enforced).Ruleset
+	case r.enforced != nil:
+		before = r.enforced.Ruleset
+	}
+	cuts, _, err := r.cuts(before, c.next.Ruleset, r.host, c.sshConnection)
+	if err != nil {
+		return []string{fmt.Sprintf("SSH connections were not checked: %v", err)}, nil
+	}
+	i := slices.IndexFunc(cuts, func(cut inventory.Cut) bool { return cut.SSH })
+	switch {
+	case i < 0:
+		return nil, nil
+	case c.intent == forced:
+		return []string{fmt.Sprintf("rule %q cuts the SSH connection from %s", cuts[i].Rule, cuts[i].Peer.Addr())}, nil
+	}
+	return nil, held("rule %q would cut the SSH connection from %s to %s; allow that address, "+
+		"or use `portguard apply --force` (with --confirm-within 60s to have a way back)", cuts[i].Rule, cuts[i].Peer.Addr(), cuts[i].Port)
+}
+
+// intentOf tells whether the daemon's file is the operator's latest word.
+func (r *reconciler) intentOf(file *members.File) intent {
+	request := file.Request
+	// These flags were typed to start this very daemon.
+	byFlag := request.Path == "" || request.Overrides.Mode == policy.Audit
+	var latest bool
+	switch good := r.Good; {
+	case file.Renewed || byFlag:
+		latest = true
+	case r.unknown != nil:
+		latest = !r.unknown.LoadedAt.IsZero() && file.Written.After(r.unknown.LoadedAt)
+	case good == nil || good.Applied.IsZero() || file.Written.After(good.Applied):
+		latest = true
+	default:
+		// Whatever its time says, a file that no longer holds what was applied from it has been written.
+		applied := good.Request
+		applied.Overrides = request.Overrides
+		latest = applied.Path == request.Path && !applied.Same(request)
+	}
+	if latest {
+		return edited
+	}
+	return untouched
+}

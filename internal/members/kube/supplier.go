@@ -1,0 +1,82 @@
+package kube
+
+import (
+	"context"
+	"slices"
+
+	"portguard/internal/members"
+	"portguard/internal/policy"
+)
+
+// Supplier follows the API for as long as a policy needs it, or there is something to write there.
+type Supplier struct {
+	Options Options
+
+	cluster *Cluster
+	stop    context.CancelFunc
+}
+
+// Supply implements members.Supplier.
+func (s *Supplier) Supply(ctx context.Context, in *members.Inputs) {
+	needed := false
+	var selectors []string
+	for _, p := range in.Policies {
+		if p.Kubernetes && p.Mode != policy.Disabled {
+			needed, selectors = true, append(selectors, p.NodeSelectors()...)
+		}
+	}
+	slices.Sort(selectors)
+	selectors = slices.Compact(selectors)
+	// An open node has to say so too, or its condition would go on calling it guarded.
+	if writes := s.Options.NodeCondition || s.Options.Events || s.Options.LiftTaint != ""; !needed && !writes {
+		if s.cluster != nil {
+			s.stop()
+			s.cluster = nil
+		}
+		return
+	}
+	if err := s.start(ctx, in.Facts, selectors); err != nil {
+		in.Incomplete, in.Failing = in.Incomplete || needed, true
+		in.Gaps = append(in.Gaps, members.Gap{Name: NoteAPI, Detail: err.Error()})
+		return
+	}
+	s.cluster.SetSelectors(selectors)
+	// Asked before the facts, so that those are at least as new.
+	in.Incomplete = in.Incomplete || needed && !s.cluster.Synced()
+	notes := s.cluster.Notes()
+	in.Facts, in.Gaps = s.cluster.Facts(), append(in.Gaps, notes...)
+	in.Failing = in.Failing || slices.ContainsFunc(notes, func(note Note) bool { return note.Name == NoteAPI })
+}
+
+func (s *Supplier) start(ctx context.Context, saved policy.Facts, selectors []string) (err error) {
+	if s.cluster != nil {
+		return nil
+	}
+	options := s.Options
+	options.Saved, options.Selectors = saved, selectors
+	ctx, s.stop = context.WithCancel(ctx)
+	if s.cluster, err = Start(ctx, options); err != nil {
+		s.stop()
+	}
+	return err
+}
+
+// Report tells the cluster what the kernel holds, if the node is ready, or else why it is not.
+func (s *Supplier) Report(enforced *policy.Ruleset, notReady string) {
+	if s.cluster == nil {
+		return
+	}
+	if notReady != "" {
+		s.cluster.Report("", notReady)
+	} else {
+		s.cluster.Report(enforced.Mode, "")
+	}
+	if enforced == nil {
+		return
+	}
+	for _, zone := range enforced.Zones {
+		if zone.Name == policy.ZonePods {
+			s.cluster.SetPodZone(zone.Members)
+		}
+	}
+}

@@ -1,0 +1,135 @@
+package state
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/hex"
+	"net/netip"
+	"path/filepath"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+)
+
+// mostInline is the number of ranges beyond which a set gets a file of its own, so that a change in another does not rewrite it.
+const mostInline = 8192
+
+// storedRuleset spells out a policy.Ruleset, so that renaming a field there changes no stored name.
+type storedRuleset struct {
+	Mode       policy.Mode      `json:"mode"`
+	FastPath   policy.FastPath  `json:"fastPath"`
+	Fallback   policy.Fallback  `json:"fallback"`
+	Interfaces []string         `json:"interfaces,omitempty"`
+	IPSets     []storedSet      `json:"ipSets,omitempty"`
+	Rules      []storedRule     `json:"rules,omitempty"`
+	Warnings   []policy.Problem `json:"warnings,omitempty"`
+	Waiting    []string         `json:"waiting,omitempty"`
+	Hints      []string         `json:"hints,omitempty"`
+}
+
+type storedSet struct {
+	Name string   `json:"name"`
+	Zone string   `json:"zone,omitempty"`
+	Via  []string `json:"via,omitempty"`
+	// Ranges holds "FIRST-LAST" or "ADDRESS" for each range. For a large set they are in the file that Digest names.
+	Ranges string `json:"ranges,omitempty"`
+	Digest string `json:"digest"`
+}
+
+type storedRule struct {
+	Name string      `json:"name"`
+	Mode policy.Mode `json:"mode"`
+	// Ports holds the protocol, the first port and the last of each range.
+	Ports       [][3]uint16 `json:"ports,omitempty"`
+	Public      bool        `json:"public,omitempty"`
+	IPSets      []int       `json:"ipSets,omitempty"`
+	Allow       []string    `json:"allow,omitempty"`
+	Profile     string      `json:"profile,omitempty"`
+	AuditReason string      `json:"auditReason,omitempty"`
+}
+
+func (f files) store(rs *policy.Ruleset) *storedRuleset {
+	out := &storedRuleset{
+		Mode: rs.Mode, FastPath: rs.FastPath, Fallback: rs.Fallback, Interfaces: rs.Interfaces,
+		Warnings: rs.Warnings, Waiting: rs.Waiting, Hints: rs.Hints,
+	}
+	for _, set := range rs.IPSets {
+		stored := storedSet{Name: set.Name, Zone: set.Zone, Via: set.Via, Digest: digestOf(set.Members)}
+		if set.Members.Len() > mostInline {
+			f[stored.Digest] = func() []byte { return spell(set.Members) }
+		} else {
+			stored.Ranges = string(spell(set.Members))
+		}
+		out.IPSets = append(out.IPSets, stored)
+	}
+	for _, r := range rs.Rules {
+		stored := storedRule{r.Name, r.Mode, nil, r.Public, r.IPSets, r.Allow, r.Profile, r.AuditReason}
+		for _, ports := range r.Ports {
+			stored.Ports = append(stored.Ports, [3]uint16{uint16(ports.Protocol), ports.First, ports.Last})
+		}
+		out.Rules = append(out.Rules, stored)
+	}
+	return out
+}
+
+func (s *Store) loadRuleset(in *storedRuleset) (*policy.Ruleset, error) {
+	rs := &policy.Ruleset{
+		Mode: in.Mode, FastPath: in.FastPath, Fallback: in.Fallback, Interfaces: in.Interfaces,
+		Warnings: in.Warnings, Waiting: in.Waiting, Hints: in.Hints,
+	}
+	for _, set := range in.IPSets {
+		members, err := s.loadSet(set)
+		if err != nil {
+			return nil, err
+		}
+		rs.IPSets = append(rs.IPSets, policy.IPSet{Name: set.Name, Zone: set.Zone, Via: set.Via, Members: members})
+	}
+	for _, r := range in.Rules {
+		rule := policy.Rule{Name: r.Name, Mode: r.Mode, Public: r.Public, IPSets: r.IPSets, Allow: r.Allow, Profile: r.Profile, AuditReason: r.AuditReason}
+		for _, ports := range r.Ports {
+			rule.Ports = append(rule.Ports, policy.PortRange{Protocol: policy.Protocol(ports[0]), First: ports[1], Last: ports[2]})
+		}
+		rs.Rules = append(rs.Rules, rule)
+	}
+	return rs, nil
+}
+
+func (s *Store) loadSet(set storedSet) (_ addrset.Set, err error) {
+	text, file := []byte(set.Ranges), filepath.Join(filesName, set.Digest)
+	if len(text) == 0 && set.Digest != digestOf(addrset.Set{}) {
+		text, err = s.read(file)
+	}
+	var b addrset.Builder
+	for field := range bytes.FieldsSeq(text) {
+		from, to, isRange := bytes.Cut(field, []byte("-"))
+		if !isRange {
+			to = from
+		}
+		var first, last netip.Addr
+		if cmp.Or(first.UnmarshalText(from), last.UnmarshalText(to)) != nil || !first.IsValid() || first.Is4() != last.Is4() || last.Less(first) {
+			break
+		}
+		b.AddRange(first, last)
+	}
+	members := b.Set()
+	if err != nil || digestOf(members) != set.Digest {
+		delete(s.sound, file)
+		return addrset.Set{}, cmp.Or(err, errChecksum)
+	}
+	return members, nil
+}
+
+func spell(members addrset.Set) (text []byte) {
+	for first, last := range members.Ranges() {
+		if text = first.AppendTo(text); last != first {
+			text = last.AppendTo(append(text, '-'))
+		}
+		text = append(text, ' ')
+	}
+	return text
+}
+
+func digestOf(members addrset.Set) string {
+	digest := members.Digest()
+	return hex.EncodeToString(digest[:])
+}
