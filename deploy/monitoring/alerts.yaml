@@ -59,7 +59,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The connection-tracking table on {{ $labels.instance }} is nearly full."
-          description: "The kernel drops new connections when it is full. Raise net.netfilter.nf_conntrack_max."
+          description: "The kernel drops new connections when it is full. Raise net.netfilter.nf_conntrack_max in /etc/sysctl.d, and list nf_conntrack in /etc/modules-load.d so that it holds after a reboot."
       - alert: PortguardAuditedTraffic
         expr: rate(portguard_audited_packets_total[10m]) > 0
         for: 30m

@@ -45,10 +45,14 @@ func (r *readings) gaps(rs *policy.Ruleset, h *host.Snapshot, conntrack *Conntra
 	add(fast && !table && unrecorded != "", "replies",
 		"replies to guarded ports may be dropped, since the fast path cannot see all that leaves by %s", unrecorded)
 
+	add(r.recordFull, "flows-full", "in the last hour, nftables had no room to record a flow from a guarded port, and dropped its replies; "+
+		"keep guarded ports out of the ephemeral and masquerade ranges")
+
 	if conntrack != nil {
 		const nearlyFull = 0.9
 		add(float64(conntrack.Entries) > nearlyFull*float64(conntrack.Limit) && conntrack.Limit > 0, "conntrack",
-			"the connection-tracking table is nearly full (%d of %d); raise net.netfilter.nf_conntrack_max", conntrack.Entries, conntrack.Limit)
+			"the connection-tracking table is nearly full (%d of %d); raise net.netfilter.nf_conntrack_max in /etc/sysctl.d, "+
+				"and list nf_conntrack in /etc/modules-load.d so that the setting is there at boot", conntrack.Entries, conntrack.Limit)
 	}
 	return gaps
 }

@@ -19,6 +19,8 @@ import (
 type readings struct {
 	fast  fastpath.Reading
 	table layer.Reading
+	// recordFull is set if the table had no room for a flow.
+	recordFull bool
 	// noTable says why there can be no table, or is nil.
 	noTable error
 	// fastErr and tableErr say why a layer could not be read. That never stops the other.
@@ -73,6 +75,11 @@ func (g *Guard) Status(rs *policy.Ruleset, h *host.Snapshot) (status Status, err
 		unread := errors.Join(r.fastErr, r.tableErr)
 		if unread != nil && !r.present() {
 			return unread // It must not pass for a node with no guard.
+		}
+		if r.table.Present {
+			if r.recordFull, err = g.table.RecordFull(); err != nil {
+				return err
+			}
 		}
 		counts, err := g.Counts()
 		if unread != nil {

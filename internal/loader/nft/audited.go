@@ -2,6 +2,7 @@ package nft
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -14,39 +15,67 @@ import (
 	"portguard/internal/policy"
 )
 
-// Each auditing rule has two sets for each family. An element records no time but when it expires,
-// so one set is refreshed by every packet and tells the last, and the other is not and tells the first.
+// Each auditing rule has three sets for each family. An element records no time but when it expires,
+// so one set is refreshed by every packet and tells the last, and another is not and tells the first.
+// Once those are full, the third takes only sources that keep sending, so that a scan cannot crowd them out.
 const (
 	firstSeenSet = "first"
 	lastSeenSet  = "last"
+	frequentSet  = "frequent"
 	// mostAudited bounds the sources in one set. Later ones are counted, and not recorded.
 	mostAudited = 4096
-	// A source is forgotten lastSeenTimeout after its last packet.
+	// A source is forgotten lastSeenTimeout, or frequentTimeout, after its last packet.
 	lastSeenTimeout  = 7 * 24 * time.Hour
 	firstSeenTimeout = 21 * 24 * time.Hour
+	frequentTimeout  = 2 * 24 * time.Hour
+
+	// A source keeps sending if it sends more than fewPackets within candidateTimeout.
+	fewPackets       = 10
+	candidateTimeout = 10 * time.Minute
+	mostCandidates   = 1 << 17
 
 	setExpressionAttr = 17 // NFTA_SET_EXPR
 )
 
-func auditedSets(rule string, f family) (first, last *set) {
-	dynamic := func(kind string, timeout time.Duration) *set {
-		return &set{
-			name: ruleItem(kind+f.suffix, rule), key: f.key, flags: unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL,
-			extra: sized(mostAudited).Uint64(unix.NFTA_SET_TIMEOUT, uint64(timeout.Milliseconds())).
-				Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(time.Minute.Milliseconds())),
-		}
+func auditedSets(rule string, f family) (first, last, frequent *set) {
+	named := func(kind string, timeout time.Duration) *set {
+		return dynamicSet(ruleItem(kind+f.suffix, rule), f.key, mostAudited, timeout)
 	}
-	first, last = dynamic(firstSeenSet, firstSeenTimeout), dynamic(lastSeenSet, lastSeenTimeout)
-	last.extra = last.extra.Nest(setExpressionAttr, attrs{}.Text(unix.NFTA_EXPR_NAME, "counter"))
-	return first, last
+	counter := attrs{}.Text(unix.NFTA_EXPR_NAME, "counter")
+	return named(firstSeenSet, firstSeenTimeout), named(lastSeenSet, lastSeenTimeout).with(counter), named(frequentSet, frequentTimeout).with(counter)
 }
 
-// recordSource records the packet's source.
-func recordSource(f family, first, last string) code {
-	record := func(operation uint32, set string) code {
-		return encode(&expr.Dynset{SrcRegKey: register, SetName: set, Operation: operation})
+// with gives each element an expression of its own, which runs when a rule adds, updates or finds the element.
+func (s *set) with(expression attrs) *set {
+	s.extra = s.extra.Nest(setExpressionAttr, expression)
+	return s
+}
+
+// keepAuditedSources lets a rule's sources outlast its time in audit mode.
+func (l *layout) keepAuditedSources(rule string) {
+	for _, f := range families {
+		first, last, frequent := auditedSets(rule, f)
+		l.kept[first.name], l.kept[last.name], l.kept[frequent.name] = true, true, true
 	}
-	return join(f.source(), record(unix.NFT_DYNSET_OP_UPDATE, last), f.loadSource(), record(unix.NFT_DYNSET_OP_ADD, first))
+}
+
+// recordAuditedSource returns the chain that records the packet's source.
+func (l *layout) recordAuditedSource(rule string) string {
+	c := l.chain(ruleItem("audit", rule))
+	overFew := encode(&expr.Limit{Type: expr.LimitTypePkts, Rate: 1, Unit: expr.LimitTimeHour, Burst: fewPackets, Over: true})
+	for _, f := range families {
+		source := tuple{arriving.peer(f)}.load()
+		in := func(s *set) keyedSet { return keyedSet{l.use(s), source} }
+		first, last, frequent := auditedSets(rule, f)
+		candidates := dynamicSet("audit_candidates"+f.suffix, f.key, mostCandidates, candidateTimeout).with(overFew.Get(unix.NFTA_LIST_ELEM))
+		c.add("", f.matches(), in(last).update(0), in(first).add(0), goBack())
+		// Only a lookup that fails leaves the element's counter alone.
+		isNew := join(f.matches(), source, notIn(l.use(frequent)))
+		c.add("", isNew, in(candidates).add(0), in(frequent).update(0), goBack())
+		c.add("", isNew, goBack())
+		c.add("", f.matches(), in(frequent).update(0))
+	}
+	return c.name
 }
 
 // AuditedSources returns the audited sources, by rule and then address.
@@ -59,7 +88,7 @@ func (t *Table) AuditedSources() (sources []layer.AuditedSource, err error) {
 		for _, s := range sets {
 			rest, isLast := strings.CutPrefix(s.Name(unix.NFTA_SET_NAME), lastSeenSet)
 			if _, id, ok := parseRuleItem(rest); ok && isLast {
-				found, err := c.auditedSources(id, firstSeenSet+rest, lastSeenSet+rest)
+				found, err := c.auditedSources(id, rest)
 				if err != nil {
 					return err
 				}
@@ -71,37 +100,35 @@ func (t *Table) AuditedSources() (sources []layer.AuditedSource, err error) {
 	slices.SortFunc(sources, func(a, b layer.AuditedSource) int {
 		return cmp.Or(cmp.Compare(a.Rule, b.Rule), a.Source.Compare(b.Source))
 	})
-	// A set that grows while it is listed can repeat an element.
-	return slices.CompactFunc(sources, func(a, b layer.AuditedSource) bool { return a.Rule == b.Rule && a.Source == b.Source }), err
+	return sources, err
 }
 
-func (c *conn) auditedSources(rule policy.RuleID, firstSet, lastSet string) ([]layer.AuditedSource, error) {
-	touched := func(element attrs, now time.Time, timeout time.Duration) time.Time {
-		return now.Add(time.Duration(element.Number(unix.NFTA_SET_ELEM_EXPIRATION))*time.Millisecond - timeout)
-	}
-	firsts, err := c.elements(firstSet)
-	if err != nil {
-		return nil, err
-	}
-	now, firstSeen := time.Now(), map[string]time.Time{}
-	for _, element := range firsts {
-		firstSeen[string(keyOf(element))] = touched(element, now, firstSeenTimeout)
-	}
-	lasts, err := c.elements(lastSet)
-	now = time.Now()
-	var sources []layer.AuditedSource
-	for _, element := range lasts {
-		source, ok := netip.AddrFromSlice(keyOf(element))
-		if !ok {
-			continue
+// auditedSources reads the sets whose names end in suffix.
+func (c *conn) auditedSources(rule policy.RuleID, suffix string) ([]layer.AuditedSource, error) {
+	found := map[netip.Addr]layer.AuditedSource{}
+	for _, part := range []struct {
+		kind    string
+		timeout time.Duration
+	}{{lastSeenSet, lastSeenTimeout}, {frequentSet, frequentTimeout}, {firstSeenSet, firstSeenTimeout}} {
+		elements, err := c.elements(part.kind + suffix)
+		if err != nil {
+			return nil, err
 		}
-		last := touched(element, now, lastSeenTimeout)
-		first, known := firstSeen[string(keyOf(element))]
-		if !known || first.After(last) {
-			first = last
+		now := time.Now()
+		for _, element := range elements {
+			address, _ := netip.AddrFromSlice(keyOf(element))
+			touched := now.Add(time.Duration(element.Number(unix.NFTA_SET_ELEM_EXPIRATION))*time.Millisecond - part.timeout)
+			packets := element.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA).Number(unix.NFTA_COUNTER_PACKETS)
+			// A set that grows while it is listed can repeat an element, so counts are not summed.
+			if s, known := found[address]; known {
+				if s.Packets = max(s.Packets, packets); touched.Before(s.First) {
+					s.First = touched
+				}
+				found[address] = s
+			} else if part.kind != firstSeenSet && address.IsValid() {
+				found[address] = layer.AuditedSource{Rule: rule, Source: address, Packets: packets, First: touched, Last: touched}
+			}
 		}
-		packets := element.Get(unix.NFTA_SET_ELEM_EXPR).Get(unix.NFTA_EXPR_DATA).Number(unix.NFTA_COUNTER_PACKETS)
-		sources = append(sources, layer.AuditedSource{Rule: rule, Source: source, Packets: packets, First: first, Last: last})
 	}
-	return sources, err
+	return slices.Collect(maps.Values(found)), nil
 }

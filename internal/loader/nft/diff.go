@@ -22,6 +22,8 @@ type diff struct {
 	newCounters            []string
 	staleSets, staleChains []string
 	staleObjects           []object
+	// remakes is set if a chain or set is deleted and made again under its name.
+	remakes bool
 }
 
 func (d *diff) note(format string, args ...any) {
@@ -40,7 +42,7 @@ func compareTables(wanted *layout, found *listing, intact func(*set) (bool, erro
 	}
 	d.compareCounters(wanted)
 	// Nothing can be deleted while a rule refers to it.
-	if remade || len(d.damagedSets) > 0 {
+	if d.remakes = remade || len(d.damagedSets) > 0; d.remakes {
 		d.rewritten = wanted.chains
 	}
 	const mostLines = 8
@@ -190,25 +192,11 @@ func (d *diff) unstage(c *conn) error {
 // A new counter starts from its entry in counts.
 func (d *diff) switchOver(counts map[object]attrs) *nfnl.Batch {
 	var b nfnl.Batch
-	flush := func(chain string) {
-		if len(d.found.rules[chain]) > 0 {
-			b.Add("flush chain "+chain, unix.NFT_MSG_DELRULE, 0, inTable().Text(unix.NFTA_RULE_CHAIN, chain))
-		}
-	}
 	for _, c := range d.rewritten {
-		flush(c.name)
+		d.flush(&b, c.name)
 	}
-	for _, name := range d.staleChains {
-		flush(name)
-	}
-	for _, name := range d.staleSets {
-		deleteSet(&b, name)
-	}
-	for _, name := range d.staleChains {
-		b.Add("delete chain "+name, unix.NFT_MSG_DELCHAIN, 0, inTable().Text(unix.NFTA_CHAIN_NAME, name))
-	}
-	for _, o := range d.staleObjects {
-		b.Add("delete object "+o.name, unix.NFT_MSG_DELOBJ, 0, o.attrs())
+	if !d.keepsStale() {
+		d.deleteStale(&b)
 	}
 
 	for _, name := range d.newCounters {
@@ -231,6 +219,34 @@ func (d *diff) switchOver(counts map[object]attrs) *nfnl.Batch {
 		}
 	}
 	return &b
+}
+
+// keepsStale is true if a base chain goes while rules change. A packet may have passed one hook under the old rules
+// and still be on its way to that one, so what is stale stays for a second change.
+func (d *diff) keepsStale() bool {
+	isBase := func(name string) bool { return d.found.chains[name].Get(unix.NFTA_CHAIN_HOOK) != nil }
+	return !d.remakes && len(d.rewritten) > 0 && slices.ContainsFunc(d.staleChains, isBase)
+}
+
+func (d *diff) flush(b *nfnl.Batch, chain string) {
+	if len(d.found.rules[chain]) > 0 {
+		b.Add("flush chain "+chain, unix.NFT_MSG_DELRULE, 0, inTable().Text(unix.NFTA_RULE_CHAIN, chain))
+	}
+}
+
+func (d *diff) deleteStale(b *nfnl.Batch) {
+	for _, name := range d.staleChains {
+		d.flush(b, name)
+	}
+	for _, name := range d.staleSets {
+		deleteSet(b, name)
+	}
+	for _, name := range d.staleChains {
+		b.Add("delete chain "+name, unix.NFT_MSG_DELCHAIN, 0, inTable().Text(unix.NFTA_CHAIN_NAME, name))
+	}
+	for _, o := range d.staleObjects {
+		b.Add("delete object "+o.name, unix.NFT_MSG_DELOBJ, 0, o.attrs())
+	}
 }
 
 func (o object) attrs() attrs {

@@ -5,11 +5,11 @@ import (
 	"encoding/binary"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"portguard/internal/addrset"
 	"portguard/internal/policy"
 )
 
@@ -64,10 +64,24 @@ func masked(mask ...byte) code {
 	})
 }
 
-// in states its flags, so that an inverted lookup does not read back as the same.
-func in(set string) code {
+func isIn(set string) code  { return lookup(set, 0) }
+func notIn(set string) code { return lookup(set, unix.NFT_LOOKUP_F_INV) }
+
+// lookup states its flags, so that an inverted one does not read back as the same.
+func lookup(set string, flags uint32) code {
 	return expression("lookup", attrs{}.Text(unix.NFTA_LOOKUP_SET, set).
-		Uint32(unix.NFTA_LOOKUP_SREG, register).Uint32(unix.NFTA_LOOKUP_FLAGS, 0))
+		Uint32(unix.NFTA_LOOKUP_SREG, register).Uint32(unix.NFTA_LOOKUP_FLAGS, flags))
+}
+
+// dynset changes a set from the packet's path.
+func dynset(operation uint32, set string, timeout time.Duration) code {
+	return encode(&expr.Dynset{SrcRegKey: register, SetName: set, Operation: operation, Timeout: timeout})
+}
+
+// routeType loads the kind of route, such as local, that one of the packet's addresses has.
+func routeType(lookup expr.Fib) code {
+	lookup.Register, lookup.ResultADDRTYPE = register, true
+	return encode(&lookup)
 }
 
 func count(counter string) code {
@@ -90,60 +104,53 @@ func portKey(n uint16) []byte   { return binary.BigEndian.AppendUint16(nil, n) }
 
 func isProtocol(p policy.Protocol) code { return join(meta(expr.MetaKeyL4PROTO), equals(byte(p))) }
 
-func destinationPort() code { return payload(expr.PayloadBaseTransportHeader, 2, 2) }
-
-// arrivesOn matches an interface's exact name.
-func arrivesOn(name string) code {
+// isNamed matches an interface's exact name or kind.
+func isNamed(key expr.MetaKey, name string) code {
 	padded := make([]byte, unix.IFNAMSIZ)
 	copy(padded, name)
-	return join(meta(expr.MetaKeyIIFNAME), equals(padded...))
+	return join(meta(key), equals(padded...))
 }
 
-// arrivesVia returns one match for each pattern that an interface's name can fit.
-func arrivesVia(patterns []string) []code {
+func arrivesOnKind(kind string) code {
+	const inputKind = 26 // NFT_META_IIFKIND
+	return isNamed(inputKind, kind)
+}
+
+// matchVia returns one match for each pattern that an interface's name can fit.
+func matchVia(d direction, patterns []string) (matches []code, everywhere bool) {
 	if len(patterns) == 0 || slices.Contains(patterns, "*") {
-		return []code{nil}
+		return nil, true
 	}
-	var matches []code
 	for _, pattern := range patterns {
 		switch prefix, wild := strings.CutSuffix(pattern, "*"); {
 		case len(prefix) >= unix.IFNAMSIZ:
 		case wild:
-			matches = append(matches, join(meta(expr.MetaKeyIIFNAME), equals([]byte(prefix)...)))
+			matches = append(matches, join(meta(d.interfaceName), equals([]byte(prefix)...)))
 		default:
-			matches = append(matches, arrivesOn(pattern))
+			matches = append(matches, isNamed(d.interfaceName, pattern))
 		}
 	}
-	return matches
+	return matches, false
 }
 
-// family is an IP version as nftables sees it.
-type family struct {
-	addrset.Family
-	suffix       string
-	number       byte
-	key          keyType
-	sourceOffset uint32
+// keyedSet is a set that packets fill, and the packet's key in it.
+type keyedSet struct {
+	name string
+	key  code
 }
 
-var (
-	ipv4     = family{addrset.IPv4, "4", unix.NFPROTO_IPV4, ipv4Key, 12}
-	ipv6     = family{addrset.IPv6, "6", unix.NFPROTO_IPV6, ipv6Key, 8}
-	families = [...]family{ipv4, ipv6}
-)
+func (s keyedSet) has() code { return join(s.key, isIn(s.name)) }
 
-func (f family) matches() code { return join(meta(expr.MetaKeyNFPROTO), equals(f.number)) }
-
-func (f family) field(offset, size uint32) code {
-	return join(f.matches(), payload(expr.PayloadBaseNetworkHeader, offset, size))
+// add, like update, ends the rule if the set is full. A timeout of zero is the set's own.
+func (s keyedSet) add(timeout time.Duration) code {
+	return join(s.key, dynset(unix.NFT_DYNSET_OP_ADD, s.name, timeout))
 }
 
-func (f family) source() code { return join(f.matches(), f.loadSource()) }
-
-// loadSource is for a rule that has matched the family already.
-func (f family) loadSource() code {
-	return payload(expr.PayloadBaseNetworkHeader, f.sourceOffset, f.key.size)
+func (s keyedSet) update(timeout time.Duration) code {
+	return join(s.key, dynset(unix.NFT_DYNSET_OP_UPDATE, s.name, timeout))
 }
 
-// destination loads the leading bytes of the destination address.
-func (f family) destination(size uint32) code { return f.field(f.sourceOffset+f.key.size, size) }
+func (s keyedSet) delete() code {
+	const deleteOperation = 2 // NFT_DYNSET_OP_DELETE
+	return join(s.key, dynset(deleteOperation, s.name, 0))
+}

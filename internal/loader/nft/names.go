@@ -13,7 +13,6 @@ import (
 
 // What belongs to a rule is named KIND_RULE_ID, so that it is found again with no policy at hand.
 const (
-	ruleChain      = "rule"
 	droppedCounter = "dropped"
 	auditedCounter = "audited"
 )

@@ -124,16 +124,23 @@ func TestAuditedSourcesOutlastReloads(t *testing.T) {
 	}
 }
 
-func TestAFullSetOfAuditedSourcesChangesNothingElse(t *testing.T) {
-	const sources = mostAudited + 500
+func TestAScanDoesNotCrowdOutASourceThatKeepsSending(t *testing.T) {
+	const scanners, steady = 3 * mostAudited, 200
 	n := newNode(t)
 	n.apply(sample())
-	for i := range uint64(sources) {
-		n.send(udp(addrset.Addr{Lo: 32<<24 + i}.IP(addrset.IPv4).String(), auditedPort))
+	for i := range uint64(scanners) {
+		probe := udp(addrset.Addr{Lo: 32<<24 + i}.IP(addrset.IPv4).String(), auditedPort)
+		n.send(probe, probe)
+	}
+	for range steady {
+		n.send(udp(outsider4, auditedPort))
 	}
 	got := inside(n, n.table.AuditedSources)
-	if count := n.count("trial"); count != (layer.Count{Audited: sources}) || len(got) == 0 || len(got) > mostAudited {
-		t.Errorf("%+v and %d sources from %d sources", count, len(got), sources)
+	if count := n.count("trial"); count != (layer.Count{Audited: 2*scanners + steady}) || len(got) == 0 || len(got) > mostAudited+1 {
+		t.Fatalf("%+v, and %d sources", count, len(got))
+	}
+	if last := got[len(got)-1]; last.Source.String() != outsider4 || last.Packets != steady-fewPackets {
+		t.Errorf("the last source is %+v", last)
 	}
 	n.expectSample()
 }
@@ -207,13 +214,13 @@ func FuzzParseEvent(f *testing.F) {
 }
 
 func FuzzReadBack(f *testing.F) {
-	wanted := rule{code: join(ipv4.source(), in("nodes"), accept())}
+	wanted := rule{code: join(ipv4.load(arriving.peer), isIn("nodes"), accept())}
 	f.Add([]byte(wanted.code))
 	f.Fuzz(func(t *testing.T, found []byte) {
 		if sameRule(wanted, found) && !strings.Contains(string(found), "nodes\x00") {
 			t.Errorf("taken for the rule: %x", found)
 		}
-		if intervalSet("", ipv4Key, members("10.0.0.0/8").Spans(addrset.IPv4)).holdsExactly([]attrs{found}) {
+		if intervalSet("", ipv4Key, members("10.0.0.0/8").RangesOf(addrset.IPv4)).holdsExactly([]attrs{found}) {
 			t.Errorf("one element taken for two: %x", found)
 		}
 	})

@@ -14,20 +14,27 @@ import (
 // take 4 levels of search, and the largest zone at most 7.
 const portFanOut = 16
 
-// portBranch is what to do with a range of ports.
+// portBranch is a range of ports, and the rule that decides it.
 type portBranch struct {
 	policy.PortRange
-	action  code
-	comment string
+	rule string
 }
 
-// addPortSearch adds a tree of chains that finds the one branch for a port. The branches are disjoint.
-func (l *layout) addPortSearch(name string, branches []portBranch) {
-	slices.SortFunc(branches, func(a, b portBranch) int { return cmp.Compare(a.First, b.First) })
+// portSearch returns the top of a tree of chains that goes to the rule for the node's port, or else returns.
+func (l *layout) portSearch(d direction, protocol policy.Protocol) string {
+	name, branches := d.searchChain(protocol), l.guarded[protocol]
+	if !l.named[name] {
+		slices.SortFunc(branches, func(a, b portBranch) int { return cmp.Compare(a.First, b.First) })
+		l.addPortSearch(name, d, branches)
+	}
+	return name
+}
+
+func (l *layout) addPortSearch(name string, d direction, branches []portBranch) {
 	c := l.chain(name)
 	if len(branches) <= portFanOut {
 		for _, b := range branches {
-			c.add(b.comment, destinationPort(), between(portKey(b.First), portKey(b.Last)), b.action)
+			c.add(b.rule, d.localPort(), between(portKey(b.First), portKey(b.Last)), goTo(d.ruleChain(b.rule)))
 		}
 		return
 	}
@@ -35,23 +42,20 @@ func (l *layout) addPortSearch(name string, branches []portBranch) {
 	for i := range parts {
 		part := branches[i*len(branches)/parts : (i+1)*len(branches)/parts]
 		below := fmt.Sprintf("%s_%d", name, i)
-		c.add("", destinationPort(), compare(expr.CmpOpLte, portKey(part[len(part)-1].Last)...), goTo(below))
-		l.addPortSearch(below, part)
+		c.add("", d.localPort(), compare(expr.CmpOpLte, portKey(part[len(part)-1].Last)...), goTo(below))
+		l.addPortSearch(below, d, part)
 	}
 }
 
-// addShardSearch adds a tree of chains that looks the source up in the one shard that can hold it.
-// Each rule parts off a third of the shards: halves would save few comparisons, and nest too deep.
-func (l *layout) addShardSearch(name string, f family, shards []shard) {
-	c := l.chain(name)
-	for len(shards) > 1 {
+// addShardSearch adds to c, and to a tree of chains below it, the rules that look an address up in the one shard
+// that can hold it. Each rule parts off a third of the shards: halves would save few comparisons, and nest too deep.
+func (l *layout) addShardSearch(c *chain, name string, address code, shards []shard, action code) {
+	for i := 0; len(shards) > 1; i++ {
 		part := shards[:max(len(shards)/3, 1)]
-		below := fmt.Sprintf("%s_%d", name, len(c.rules))
-		c.add("", f.source(), compare(expr.CmpOpLte, part[len(part)-1].last...), goTo(below))
-		l.addShardSearch(below, f, part)
+		below := l.chain(fmt.Sprintf("%s_%d", name, i))
+		c.add("", address, compare(expr.CmpOpLte, part[len(part)-1].last...), goTo(below.name))
+		l.addShardSearch(below, below.name, address, part, action)
 		shards = shards[len(part):]
 	}
-	c.add("", l.admit(f, shards[0]))
+	c.add("", address, isIn(l.use(shards[0].set)), action)
 }
-
-func (l *layout) admit(f family, p shard) code { return join(f.source(), in(l.use(p.set)), accept()) }

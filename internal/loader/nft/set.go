@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"time"
 
 	"github.com/google/nftables/userdata"
 	"github.com/mdlayher/netlink"
@@ -59,7 +60,7 @@ type set struct {
 
 // rangeSet returns a set of the ranges' numbers. Where they are few it lists each one,
 // since the kernel then uses a hash table or a bitmap, which is several times faster than its intervals.
-func rangeSet(label string, key keyType, ranges []addrset.Span, few int) *set {
+func rangeSet(label string, key keyType, ranges []addrset.Range, few int) *set {
 	size := 0
 	for _, r := range ranges {
 		width := r.Last.Minus(r.First)
@@ -80,7 +81,7 @@ func rangeSet(label string, key keyType, ranges []addrset.Span, few int) *set {
 	})
 }
 
-func intervalSet(label string, key keyType, ranges []addrset.Span) *set {
+func intervalSet(label string, key keyType, ranges []addrset.Range) *set {
 	elements := func(yield func([]byte, bool) bool) {
 		buf := make([]byte, 0, key.size)
 		for _, r := range ranges {
@@ -99,13 +100,30 @@ func intervalSet(label string, key keyType, ranges []addrset.Span) *set {
 func plainSet(label string, key keyType, keys [][]byte) *set {
 	slices.SortFunc(keys, bytes.Compare)
 	keys = slices.CompactFunc(keys, bytes.Equal)
-	return constantSet(label, key, 0, func(yield func([]byte, bool) bool) {
+	return constantSet(label, key, 0, eachKey(keys))
+}
+
+func eachKey(keys [][]byte) iter.Seq2[[]byte, bool] {
+	return func(yield func([]byte, bool) bool) {
 		for _, k := range keys {
 			if !yield(k, false) {
 				return
 			}
 		}
-	})
+	}
+}
+
+// dynamicSet returns a set that packets fill. An element that has expired takes room until it is collected.
+func dynamicSet(name string, key keyType, size int, timeout time.Duration) *set {
+	collection := time.Minute
+	if size > mostAudited {
+		collection = 10 * time.Second
+	}
+	return &set{
+		name: name, key: key, flags: unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL,
+		extra: sized(size).Uint64(unix.NFTA_SET_TIMEOUT, uint64(timeout.Milliseconds())).
+			Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(collection.Milliseconds())),
+	}
 }
 
 func sized(elements int) attrs {
@@ -142,17 +160,20 @@ func (s *set) create(b *nfnl.Batch) {
 		body = body.Bytes(unix.NFTA_SET_USERDATA, userdata.Append(nil, userdata.NFTNL_UDATA_SET_KEYBYTEORDER, hostOrder(hostEndian)))
 	}
 	b.Add("add set "+s.name, unix.NFT_MSG_NEWSET, netlink.Create|netlink.Excl, body)
-	if s.elements == nil {
-		return
+	if s.elements != nil {
+		fill(b, s.name, s.elements)
 	}
+}
+
+func fill(b *nfnl.Batch, set string, elements iter.Seq2[[]byte, bool]) {
 	// The list is one attribute, whose 16-bit length would wrap with no error and leave the set open-ended.
 	const longestList = 60_000
 	var list, value, element attrs
 	send := func() {
-		b.Add("fill set "+s.name, unix.NFT_MSG_NEWSETELEM, netlink.Create, elementsOf(s.name).Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
+		b.Add("fill set "+set, unix.NFT_MSG_NEWSETELEM, netlink.Create, elementsOf(set).Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, list))
 		list = list[:0]
 	}
-	for key, ends := range s.elements {
+	for key, ends := range elements {
 		// Both ends of an interval go in one message, as nft sends them.
 		if !ends && len(list) > longestList {
 			send()

@@ -28,7 +28,7 @@ type zoneKey struct {
 
 // cutZone cuts ranges where their own addresses say so, not at fixed counts:
 // a member that comes or goes then moves no cut but its own.
-func cutZone(label string, f family, ranges []addrset.Span) []shard {
+func cutZone(label string, f family, ranges []addrset.Range) []shard {
 	var shards []shard
 	for len(ranges) > 0 {
 		end := len(ranges)

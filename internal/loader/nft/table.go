@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"portguard/internal/host"
 	"portguard/internal/loader/layer"
 	"portguard/internal/loader/nfnl"
 	"portguard/internal/policy"
@@ -143,22 +144,26 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	var unseeded error
 	for range attempts {
 		err = withConn(func(c *conn) error {
 			d, err := t.compare(c, want)
-			if err != nil || len(d.drift) == 0 {
+			if err != nil || len(d.drift) == 0 && len(want.Flows) == 0 {
 				return err
 			}
-			if err := t.commit(c, d); err != nil {
+			if unseeded, err = t.commit(c, d, want.Flows); err != nil {
 				return err
 			}
-			result.Changed = true
+			result.Changed = result.Changed || len(d.drift) > 0
 			return t.readBack(c, d, want)
 		})
 		// These are what another tool's flush or edit in the middle of the change looks like.
 		if !isAny(err, errReadBack, unix.ENOENT, unix.EEXIST, unix.EBUSY) {
 			break
 		}
+	}
+	if unseeded != nil {
+		result.Warnings = append(result.Warnings, unseeded.Error())
 	}
 	if err != nil && result.Changed {
 		result.Warnings = append(result.Warnings, fmt.Sprintf("table inet %s was changed, but then: %v", tableName, err))
@@ -167,18 +172,28 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 	return result, explain(err)
 }
 
-func (t *Table) commit(c *conn, d *diff) error {
+// commit makes a change. Flows that cannot be recorded do not stop it.
+func (t *Table) commit(c *conn, d *diff, flows []host.Flow) (unseeded, err error) {
 	defer t.watchers.pause()()
-	err := d.stage(c)
-	if err == nil {
+	seed := func() error {
+		return withConn(func(own *conn) error {
+			defer func() { c.Commits += own.Commits }()
+			return t.wanted.seed(own, flows)
+		})
+	}
+	if err = d.stage(c); err == nil {
+		unseeded = seed()
 		err = c.Commit(d.switchOver(t.counters.recall()))
 	}
 	if err != nil {
 		_ = withConn(d.unstage) // Whatever stays is unused, and the next change deletes it.
-		return err
+		return nil, err
+	}
+	if len(d.damagedSets) > 0 {
+		unseeded = seed()
 	}
 	t.counters.keepOnly(t.wanted.counters)
-	return nil
+	return unseeded, nil
 }
 
 var errReadBack = errors.New("it reads back otherwise than it was written")
@@ -214,7 +229,7 @@ func explain(err error) error {
 	case isAny(err, unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT, unix.EPROTO) &&
 		slices.Contains([]int{unix.NFT_MSG_NEWTABLE, unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_NEWSET, unix.NFT_MSG_NEWOBJ, unix.NFT_MSG_NEWRULE}, refused.Kind):
 		return fmt.Errorf("nftables is %w: the kernel lacks a part of it (%w); "+
-			"run `modprobe -a nft_ct nft_fib_inet nft_limit nft_log nfnetlink_log nft_objref`, or set `fallback: none`", layer.ErrUnavailable, err)
+			"run `modprobe -a nft_fib_inet nft_limit nft_log nfnetlink_log nft_objref`, or set `fallback: none`", layer.ErrUnavailable, err)
 	}
 	return fmt.Errorf("change table inet %s: %w", tableName, err)
 }

@@ -73,7 +73,7 @@ func TestEveryEditIsFoundAndRepaired(t *testing.T) {
 		}
 		return "flush ruleset\n" + strings.Replace(pristine, old, edited, 1)
 	}
-	spell := strings.NewReplacer("TABLE", "inet portguard", "MAIN", mainChain, "RULE", ruleItem(ruleChain, "private"))
+	spell := strings.NewReplacer("TABLE", "inet portguard", "MAIN", arrivalChain, "RULE", arriving.ruleChain("private"))
 	for name, edit := range map[string]string{
 		"flushed ruleset": "flush ruleset",
 		"flushed table":   "flush table TABLE",
@@ -88,7 +88,7 @@ func TestEveryEditIsFoundAndRepaired(t *testing.T) {
 		"deleted element": reloaded("elements = { fd00::/64 }", ""),
 		"editable set":    reloaded("flags constant,interval", "flags interval"),
 		"inverted lookup": reloaded("ip saddr @", "ip saddr != @"),
-		"other priority":  reloaded("priority -190", "priority 0"),
+		"other priority":  reloaded("priority -450", "priority 0"),
 		"deleted rule":    reloaded(`iif "lo" accept`, ""),
 	} {
 		t.Log(name)
@@ -118,7 +118,7 @@ func TestKernelRefusesToEditASetInUse(t *testing.T) {
 }
 
 func TestListingLoadsBack(t *testing.T) {
-	n, want := newNode(t), sample()
+	n, want := newRoutedNode(t), sample()
 	hostile := "a\"; flush ruleset; #\n\\$x é" + strings.Repeat("é", 200)
 	rs := want.Ruleset
 	rs.IPSets = append(rs.IPSets,
@@ -127,18 +127,23 @@ func TestListingLoadsBack(t *testing.T) {
 	rs.Rules = append(rs.Rules, policy.Rule{Name: hostile, Mode: policy.Enforce, IPSets: []int{1, 2}, Ports: []policy.PortRange{
 		{Protocol: policy.SCTP, First: 60000, Last: 65535},
 	}})
+	rs.Rules[0].Ports = append(rs.Rules[0].Ports, port(unix.IPPROTO_ICMP, 0))
 	want.FastPathAudits = []int{77}
-	want.Host.Interfaces = []host.Interface{{Index: 77, Name: "absent0"}}
+	want.Host.Interfaces = []host.Interface{
+		{Index: 77, Name: "absent0", Up: true, Addresses: []netip.Prefix{netip.MustParsePrefix("198.51.100.5/24"), netip.MustParsePrefix("2001:db8::5/64")}},
+		{Index: 78, Name: "blue", Kind: "vrf", Addresses: []netip.Prefix{netip.MustParsePrefix("192.0.2.5/24"), netip.MustParsePrefix("10.7.0.5/24")}},
+	}
 	for _, addr := range []string{"10.96.0.1", "fd00:96::1"} {
 		want.Host.Forwarded = append(want.Host.Forwarded, host.Service{Addr: netip.MustParseAddr(addr), Protocol: policy.TCP, Port: 10250})
 	}
 	n.apply(want)
 	n.expectSample()
 
+	n.emit(node4, outsider4, policy.TCP, reversed(transport(policy.TCP, 10250)))
 	listing := n.nft("list ruleset")
 	for _, readable := range []string{
 		"ip saddr @from4_nodes_", "th dport 10248-10255 goto rule_private_", `comment "private"`, `iifname "tun*"`,
-		"{ 10.96.0.1 . ", "{ fd00:96::1 . ", " . 10250 }", "broadcast", "ct direction reply accept",
+		"{ 10.96.0.1 . ", "{ fd00:96::1 . ", " . 10250 }", "broadcast", "update @datagrams4 ",
 	} {
 		if !strings.Contains(listing, readable) {
 			t.Errorf("the listing lacks %q", readable)
@@ -225,6 +230,24 @@ func TestTroubleAfterTheCommitIsOnlyAWarning(t *testing.T) {
 		t.Errorf("%+v", result)
 	}
 	n.expectSample()
+}
+
+// A packet may be between the two hooks when the rules change, as it is when an older table is taken over.
+func TestABaseChainOutlastsTheSwitchThatReplacesIt(t *testing.T) {
+	n := newNode(t)
+	n.nft("table inet portguard { chain older { type filter hook prerouting priority -190; udp dport 8472 drop; }; }")
+	labtest.Check(t, n.Do(func() error {
+		return withConn(func(c *conn) error {
+			d, err := n.table.compare(c, sample())
+			return errors.Join(err, d.stage(c), c.Commit(d.switchOver(nil)))
+		})
+	}))
+	if found := n.listTable(); len(found.rules["older"]) != 1 || len(found.rules[arrivalChain]) == 0 {
+		t.Error("the two chains were never there together")
+	}
+	if n.apply(sample()); n.listTable().chains["older"] != nil {
+		t.Error("the older chain stayed")
+	}
 }
 
 func TestChangeCutOffAfterStagingIsCleanedUp(t *testing.T) {

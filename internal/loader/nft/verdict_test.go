@@ -3,10 +3,8 @@ package nft
 import (
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -108,8 +106,11 @@ func TestFragments(t *testing.T) {
 		// A later fragment passes, though its payload looks like a SYN to a guarded port.
 		n.expect(policy.Pass, ipPacket(outsider, node, policy.TCP, 100, transport(policy.TCP, 10250)))
 
-		n.expect(policy.Pass, ipPacket(outsider.Next(), node, policy.UDP, moreFragments, transport(policy.UDP, guardedPort)))
-		n.expect(policy.Drop, ipPacket(outsider.Next(), node, policy.UDP, 1, make([]byte, 8)))
+		// The first fragment decides, so the rest are never put together.
+		for protocol, port := range map[policy.Protocol]uint16{policy.UDP: guardedPort, unix.IPPROTO_IPIP: 0} {
+			n.expect(policy.Drop, ipPacket(outsider.Next(), node, protocol, moreFragments, transport(policy.UDP, port)))
+			n.expect(policy.Pass, ipPacket(outsider.Next(), node, protocol, 1, make([]byte, 8)))
+		}
 	}
 }
 
@@ -159,43 +160,35 @@ func TestAuditsAreLeftToTheFastPathWhereItCounts(t *testing.T) {
 	n.expectSample()
 }
 
-func TestRepliesNeedConntrack(t *testing.T) {
-	n := newNode(t)
-	labtest.Check(t, n.Route(device, "", "0.0.0.0/0"))
-	n.apply(sample())
-	socket := labtest.Keep(t, func() (*net.UDPConn, error) { return n.ListenUDP(guardedPort) })
-	ask := func() {
-		_, err := socket.WriteToUDPAddrPort([]byte("?"), netip.AddrPortFrom(netip.MustParseAddr(outsider4), 40000))
-		labtest.Check(t, err)
+// For a forged source only the IP sets with `via` count, also when it hides its ports.
+func TestForgedSourcesMatchTheReference(t *testing.T) {
+	n, random := newRoutedNode(t), rand.New(rand.NewPCG(5, 6))
+	labtest.Check(t, n.Address(device, "198.51.100.5/24"), n.Sysctl("net.ipv4.conf.all.rp_filter=0"))
+	labtest.Keep(t, func() (*lab.Tap, error) { return n.Tun("eth1", "172.16.0.1/24") })
+	sources := map[string]bool{"172.16.0.2": true, "172.16.1.2": false} // whether the route back leaves by eth1
+	passed := map[string]int{}
+	for range scaled(40) + 10 {
+		want := sample()
+		want.Ruleset = randomRuleset(random, []policy.PortRange{port(policy.UDP, 1), port(policy.UDP, 2), port(policy.UDP, 3)})
+		for i := range want.Ruleset.IPSets {
+			want.Ruleset.IPSets[i].Members = members("172.16.0.0/16")
+		}
+		n.apply(want) // With no snapshot of the host, as at boot.
+		for source, forged := range sources {
+			for port := range uint16(4) {
+				p := policy.Packet{Source: netip.MustParseAddr(source), Protocol: policy.UDP, Port: port, Interface: device, Forged: forged, PortsHidden: port == 0}
+				header := transport(policy.UDP, port)
+				if p.PortsHidden {
+					header = header[:2]
+				}
+				action := want.Ruleset.Judge(p).Action
+				if n.expect(action, ipPacket(p.Source, netip.MustParseAddr("198.51.100.5"), policy.UDP, 0, header)); action == policy.Pass {
+					passed[source]++
+				}
+			}
+		}
 	}
-	// Were this packet to leave an entry, the flow would be the outsider's, and the reply dropped.
-	n.expect(policy.Drop, udp(outsider4, guardedPort))
-	ask()
-	n.expect(policy.Pass, udp(outsider4, guardedPort))
-
-	n.nft("table inet other { chain raw { type filter hook prerouting priority raw; udp dport %d notrack; }; }", guardedPort)
-	ask()
-	n.expect(policy.Drop, udp(outsider4, guardedPort))
-}
-
-func TestAcceptedConnectionIsCutThoughTheNodeSpeaksNext(t *testing.T) {
-	topology := labtest.Topology(t)
-	n := &node{Namespace: topology.Node.Namespace, t: t, table: New()}
-	n.apply(sample())
-	listener := labtest.Keep(t, func() (net.Listener, error) { return n.Listen(":10250") })
-	client := labtest.Keep(t, func() (net.Conn, error) { return topology.Member.DialContext(t.Context(), "tcp", node4+":10250") })
-	server := labtest.Keep(t, listener.Accept)
-	say := func(from, to net.Conn, wait time.Duration) error {
-		_, err := from.Write([]byte("x"))
-		labtest.Check(t, err, to.SetReadDeadline(time.Now().Add(wait)))
-		_, err = to.Read(make([]byte, 1))
-		return err
-	}
-	labtest.Check(t, say(client, server, lab.Patience))
-
-	n.apply(sampleWith(members("192.0.2.0/24")))
-	labtest.Check(t, say(server, client, lab.Patience))
-	if say(client, server, 200*time.Millisecond) == nil || n.count("private").Dropped == 0 {
-		t.Error("the former member still gets through")
+	if passed["172.16.0.2"] == 0 || passed["172.16.0.2"] >= passed["172.16.1.2"] {
+		t.Errorf("forging made no difference, or all of it: %v", passed)
 	}
 }

@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"sync"
@@ -11,6 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/addrset"
+	"portguard/internal/lab"
+	"portguard/internal/lab/labtest"
+	"portguard/internal/loader/layer"
 	"portguard/internal/loader/nfnl"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
@@ -59,7 +63,7 @@ func TestTheDeepestSearchesFitInTheKernel(t *testing.T) {
 	}
 	n, want := newNode(t), sampleWith(zone.Set())
 	rule := &want.Ruleset.Rules[0]
-	for i := range uint16(portFanOut*portFanOut*portFanOut + directPorts + 1) {
+	for i := range uint16(portFanOut*portFanOut*portFanOut + 1) {
 		rule.Ports = append(rule.Ports, port(policy.UDP, 20000+2*i))
 	}
 	n.apply(want)
@@ -186,5 +190,44 @@ func TestReloadsNeitherLeakNorLose(t *testing.T) {
 	stop()
 	if got := n.count("private").Dropped; got != rounds || rounds == 0 {
 		t.Errorf("%d drops for %d packets from the outsider", got, rounds)
+	}
+}
+
+// manyVias returns 250 rules that each allow 57 of 64 zones, with that many `via` names in each zone.
+func manyVias(names int) layer.Want {
+	want, random := sample(), rand.New(rand.NewPCG(7, 8))
+	rs := want.Ruleset
+	rs.IPSets, rs.Rules = nil, nil
+	for i := range 64 {
+		s := policy.IPSet{Name: fmt.Sprint("zone", i), Members: members(fmt.Sprintf("10.%d.0.0/16", i), fmt.Sprintf("fd00:%d::/64", i))}
+		for name := range names {
+			s.Via = append(s.Via, fmt.Sprintf("eth%d.%d", i, name))
+		}
+		rs.IPSets = append(rs.IPSets, s)
+	}
+	for i := range uint16(250) {
+		rs.Rules = append(rs.Rules, policy.Rule{
+			Name: fmt.Sprint("rule", i), Mode: policy.Enforce, IPSets: random.Perm(64)[:57], Ports: []policy.PortRange{port(policy.TCP, 1000+i)},
+		})
+	}
+	return want
+}
+
+func TestViaNamesAreWrittenOnceAndNotForEachRule(t *testing.T) {
+	rules := func(names int) (total int) {
+		for _, c := range newLayout(inputsOf(manyVias(names)), nil).chains {
+			total += len(c.rules)
+		}
+		return total
+	}
+	if added, want := rules(16)-rules(1), 2*64*15; added != want {
+		t.Errorf("15 more names in each zone add %d rules, want %d", added, want)
+	}
+}
+
+func BenchmarkApplyManyVias(b *testing.B) {
+	for b.Loop() {
+		_, err := lab.Get(labtest.Namespace(b), func() (Result, error) { return New().Apply(manyVias(16)) })
+		labtest.Check(b, err)
 	}
 }
