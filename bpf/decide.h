@@ -15,17 +15,17 @@
 
 #define RULES_PER_GROUP 16 // two short loops unroll to less code than one long one
 
-static __always_inline const struct rule *rule_for(const struct packet *packet)
+static __always_inline const struct rule *rule_for(__u8 protocol, __be16 port)
 {
-	__u32 place = bpf_ntohs(packet->destination_port);
-	if (packet->protocol == IPPROTO_TCP)
+	__u32 place = bpf_ntohs(port);
+	if (protocol == IPPROTO_TCP)
 		place += TCP_PORTS;
-	else if (packet->protocol == IPPROTO_UDP)
+	else if (protocol == IPPROTO_UDP)
 		place += UDP_PORTS;
-	else if (packet->protocol == IPPROTO_SCTP)
+	else if (protocol == IPPROTO_SCTP)
 		place += SCTP_PORTS;
 	else
-		place = PORTLESS + packet->protocol;
+		place = PORTLESS + protocol;
 
 	const __u64 *eight = element_at(&rule_numbers, place / 8);
 	__u8 number = eight ? *eight >> (place % 8 * 8) : 0;
@@ -154,15 +154,23 @@ static __always_inline bool audits_on(const struct packet *packet)
 	return interface && interface->audits;
 }
 
-static __always_inline bool leaves_replies_to_fallback(void)
+// Whether the egress program may have missed what the packet answers.
+static __always_inline bool leaves_to_fallback(void *ctx, enum hook hook)
 {
+	if (!settings.has_fallback)
+		return false;
 	const bool *defers = element_at(&defers_replies, 0);
-	return defers && *defers;
+	if (defers && *defers)
+		return true;
+	// What comes out of an IPsec tunnel passes tc again, but what goes into it never does.
+	struct bpf_xfrm_state state = {};
+	return hook == HOOK_TC && settings.has_ipsec &&
+	       bpf_skb_get_xfrm_state(ctx, 0, &state, sizeof(state), 0) == 0;
 }
 
 static __always_inline bool must_drop_visible(void *ctx, enum hook hook, struct packet *packet)
 {
-	const struct rule *rule = rule_for(packet);
+	const struct rule *rule = rule_for(packet->protocol, packet->destination_port);
 	if (!rule)
 		return false;
 	const struct ip_set_mask *sets = ip_sets_of(packet);
@@ -176,8 +184,8 @@ static __always_inline bool must_drop_visible(void *ctx, enum hook hook, struct 
 
 	bool audit = !rule->enforces;
 	// An ICMP error may answer a flow from any port, and path MTU discovery needs it.
-	if (!packet->opens &&
-	    (packet->is_icmp_error || is_reply(packet) || (!audit && leaves_replies_to_fallback())))
+	if (!packet->opens && (packet->is_icmp_error || is_reply(packet) ||
+			       (!audit && leaves_to_fallback(ctx, hook))))
 		return false;
 	if (audit && !has_connections(packet->protocol) && packet->protocol != IPPROTO_ICMP)
 		note_audited_datagram(packet);
@@ -203,12 +211,14 @@ static __always_inline bool must_drop(void *ctx, enum hook hook, enum parsed par
 // Records an outgoing packet if the reply to it would otherwise be dropped or audited.
 static __always_inline void record_if_guarded(const struct packet *sent)
 {
+	const struct rule *rule = rule_for(sent->protocol, sent->source_port);
+	if (!rule)
+		return;
 	struct packet reply = *sent;
 	reply.source = sent->destination;
 	reply.destination = sent->source;
 	reply.source_port = sent->destination_port;
 	reply.destination_port = sent->source_port;
-	const struct rule *rule = rule_for(&reply);
-	if (rule && !allows(rule, ip_sets_of(&reply), &reply) && is_for_this_node(&reply))
+	if (!allows(rule, ip_sets_of(&reply), &reply) && is_for_this_node(&reply))
 		note_sent(&reply);
 }

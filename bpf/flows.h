@@ -40,6 +40,15 @@ FLOW_MAP(own_flows, 32768, struct flow_timer);
 // will.
 FLOW_MAP(peer_flows, 16384, struct flow_timer);
 
+// By local port, whether this side has ever opened a flow from it. A flood is mostly aimed at a
+// port with none, and this spares it the hash maps.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1 << 16);
+	__type(key, __u32);
+	__type(value, bool);
+} own_ports SEC(".maps");
+
 static __always_inline struct flow flow_of(const struct packet *packet)
 {
 	return (struct flow){
@@ -80,6 +89,14 @@ static __always_inline void start_timer(void *map, const struct flow *flow, bool
 		bpf_map_update_elem(map, flow, &timer, BPF_ANY);
 }
 
+static __always_inline void open_flow(const struct flow *flow)
+{
+	bool *used = element_at(&own_ports, flow->local_port);
+	if (used && !*used)
+		*used = true;
+	start_timer(&own_flows, flow, false);
+}
+
 static __always_inline void end_connection(const struct flow *flow, bool closing)
 {
 	start_timer(&own_flows, flow, closing);
@@ -88,7 +105,8 @@ static __always_inline void end_connection(const struct flow *flow, bool closing
 
 __noinline int is_reply(const struct packet *packet)
 {
-	if (!packet)
+	const bool *used = packet ? element_at(&own_ports, packet->destination_port) : NULL;
+	if (!used || !*used)
 		return false;
 	struct flow flow = flow_of(packet);
 	if (has_connections(packet->protocol) && bpf_map_lookup_elem(&own_connections, &flow)) {
@@ -116,7 +134,7 @@ __noinline int note_audited_datagram(const struct packet *packet)
 static __always_inline void note_sent_segment(const struct flow *flow, const struct packet *packet)
 {
 	if (packet->opens) {
-		start_timer(&own_flows, flow, false);
+		open_flow(flow);
 		return;
 	}
 	// With an ACK, it accepts the peer's connection on the ports of one that has ended.
@@ -153,6 +171,6 @@ __noinline int note_sent(const struct packet *packet)
 	else if (running_timer(&peer_flows, &flow))
 		start_timer(&peer_flows, &flow, false);
 	else if (packet->protocol != IPPROTO_ICMP || packet->opens)
-		start_timer(&own_flows, &flow, false);
+		open_flow(&flow);
 	return 0;
 }

@@ -1,5 +1,5 @@
 // From an address to the IP sets that hold it: an index narrows the ranges to a few, and a binary
-// search picks one. A large policy has a prefilter in front of that.
+// search picks one. A prefilter stands in front of that.
 // internal/loader/fastpath/index.go builds what is searched here.
 #pragma once
 
@@ -28,12 +28,9 @@ static __always_inline __u32 slot_in(const struct index_node *node, __u64 high, 
 	return node->first_slot + (slot < node->last_slot ? slot : node->last_slot);
 }
 
-// A large zone's ranges outgrow the processor's cache. Its prefilter does not, and stops most
-// outsiders.
+// One bit, from a map that stays in the processor's cache, turns most outsiders away.
 static __always_inline bool passes_prefilter(enum family family, __u64 high, __u64 low)
 {
-	if (settings.skips_prefilter[family])
-		return true;
 	const struct index_node *prefilter = element_at(&index_nodes, FAMILIES + family);
 	if (!prefilter)
 		return false;
@@ -121,6 +118,7 @@ static __always_inline __u64 host_order64(const __be32 words[2])
 	return (__u64)bpf_ntohl(words[0]) << 32 | bpf_ntohl(words[1]);
 }
 
+// Returns NULL if no IP set holds the source.
 static __always_inline const struct ip_set_mask *ip_sets_of(const struct packet *packet)
 {
 	const __be32 *words = packet->source.words;
@@ -129,5 +127,5 @@ static __always_inline const struct ip_set_mask *ip_sets_of(const struct packet 
 		membership = membership_in(IPV4, 0, bpf_ntohl(words[0]));
 	else if (packet->ip_version == 6)
 		membership = membership_in(IPV6, host_order64(words), host_order64(words + 2));
-	return element_at(&memberships, membership);
+	return membership == NO_MEMBERSHIP ? NULL : element_at(&memberships, membership);
 }

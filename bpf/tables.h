@@ -36,9 +36,9 @@ struct settings {
 	// What this policy does not need of the source lookup. The less code, the sooner it loads.
 	__u32 unused_index_levels;
 	__u32 unused_search_steps;
-	bool skips_prefilter[2]; // by family: a small table is as quick as its prefilter
 	bool uses_via;
 	bool has_fallback;
+	bool has_ipsec;
 };
 
 volatile const struct settings settings;

@@ -82,6 +82,21 @@ func TestAFastPathThatCannotBeReadDoesNotStopTheTable(t *testing.T) {
 	})
 }
 
+func TestXDPBesideCalicoIsAWarning(t *testing.T) {
+	ns := labtest.Topology(t).Node.Namespace
+	guard := newGuard(t, ns, labtest.BPFFS(t))
+	h, err := lab.Get(ns, host.Read)
+	labtest.Check(t, err)
+	for hook, want := range map[string]bool{"tc": false, "xdp": true} {
+		rs, err := compile("{version: 1, fastPath: " + hook + ", profiles: [calico], zones: {cluster: [10.0.0.0/24]}}")
+		labtest.Check(t, err)
+		result, err := guard.Apply(rs, h)
+		if err != nil || strings.Contains(strings.Join(result.Warnings, "\n"), "calico") != want {
+			t.Errorf("%s: %+v, %v", hook, result, err)
+		}
+	}
+}
+
 func TestAMisspeltInterfaceIsNotReadyWithoutAFallback(t *testing.T) {
 	ns := labtest.Topology(t).Node.Namespace
 	guard := newGuard(t, ns, labtest.BPFFS(t))

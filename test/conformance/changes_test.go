@@ -3,6 +3,7 @@ package conformance
 import (
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -147,6 +148,29 @@ func TestHostChangesLeakAndLoseNothing(t *testing.T) {
 			func() { n.restart(); n.inStep() },
 		)
 	})
+}
+
+// The answer to its last datagram must not pass for a flow that this side opened.
+func TestAPeerThatNeverPausesIsCutWithItsPermission(t *testing.T) {
+	withFrames(t, func(n *node, eth0 *wire) {
+		server := labtest.Keep(n.t, func() (*net.UDPConn, error) { return n.ListenUDP(8472) })
+		p := udp(v4.member, v4.node, 8472)
+		p.sourcePort = 5000
+		question := eth0.carries(p)
+		n.check(oneRule("8472/udp", "nodes"), question.passes())
+
+		// A question that gets in before one step of the change is answered before the next.
+		pending := false
+		n.guard.BeforeStep = func(string) (err error) {
+			if pending {
+				_, err = server.WriteToUDPAddrPort([]byte("answer"), at(p.from, p.sourcePort))
+			}
+			pending = question.arrives()
+			return err
+		}
+		n.apply(oneRule("8472/udp", "pods"))
+		n.expect(question.droppedBy("rule"))
+	}, bothLayers, tcAlone, xdpAlone)
 }
 
 func TestAChangeTakesEffect(t *testing.T) {

@@ -5,9 +5,13 @@ import (
 	"encoding/json"
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"testing"
+
+	"github.com/vishvananda/netlink"
 
 	"portguard/internal/policy"
 )
@@ -33,7 +37,7 @@ func several[T any](d *dice, least, most int, one func() T) []T {
 
 // address is near others often enough for prefixes to nest, touch and share all but their last bits.
 func (d *dice) address() netip.Addr {
-	bytes := pick(d, ip("32.0.0.0"), ip("200.0.0.0"), ip("2001:db8::"), ip("fd99::")).AsSlice()
+	bytes := pick(d, ip("32.0.0.0"), ip("200.0.0.0"), ip("10.128.0.0"), ip("10.32.0.0"), ip("2001:db8::"), ip("fd99::"), ip("fc99::")).AsSlice()
 	for range d.IntN(4) {
 		bytes[pick(d, 1+d.IntN(len(bytes)-1), len(bytes)-1)] = pick(d, 1, 0x7f, 0x80, 0xff, byte(d.Uint32()))
 	}
@@ -53,7 +57,7 @@ func (d *dice) entry() string {
 	return text
 }
 
-// largeZone returns a zone file that is long enough for the prefilter and for shards.
+// largeZone returns a zone file that is long enough for a deep index and for shards.
 func (d *dice) largeZone() (text []byte) {
 	const perFamily, probed = 9000, 20
 	for i := range 2 * perFamily {
@@ -93,7 +97,7 @@ func (d *dice) policy(largeFile string) string {
 			zone["except"] = several(d, 1, 3, d.entry)
 		}
 		if d.IntN(3) == 0 {
-			zone["via"] = several(d, 1, 2, func() string { return pick(d, "eth0", "eth1", "eth*", "tun0", "t*", "absent0") })
+			zone["via"] = several(d, 1, 2, func() string { return pick(d, "eth0", "eth1", "eth*", "tun0", "t*", "wan0", "absent0") })
 		}
 		names = append(names, fmt.Sprint("zone", i))
 		zones[names[i]] = zone
@@ -128,8 +132,8 @@ func (d *dice) packet() packet {
 }
 
 // judged returns a probe with the reference's verdict on it.
-func judged(ruleset *policy.Ruleset, w *wire, p packet, hidden bool) want {
-	verdict := ruleset.Judge(policy.Packet{Source: p.from, Protocol: p.protocol, Port: p.port, Interface: w.name, PortsHidden: hidden})
+func judged(ruleset *policy.Ruleset, w *wire, p packet, seen policy.Packet) want {
+	verdict, hidden := ruleset.Judge(seen), seen.PortsHidden
 	switch {
 	case hidden && verdict.Action == policy.Drop:
 		return w.hiding(p).droppedBy(policy.HiddenPorts)
@@ -144,7 +148,12 @@ func judged(ruleset *policy.Ruleset, w *wire, p packet, hidden bool) want {
 // Every layer gets the same policies and packets, so agreeing with the reference is agreeing with each other.
 func TestLayersAgreeWithTheReference(t *testing.T) {
 	withFrames(t, func(n *node, eth0 *wire) {
-		wires := []*wire{eth0, n.tap("eth1"), n.tun("tun0")}
+		// Some of the private sources have a route back by the public interface.
+		eth1, wan0 := n.tap("eth1"), n.tap("wan0", "198.51.100.5/24", "2001:db8:5::5/64")
+		n.must(n.Route("wan0", "", "10.128.0.0/10", "fd99::/24"),
+			n.Add(&netlink.Macvlan{LinkAttrs: above(eth1, "mv0"), Mode: netlink.MACVLAN_MODE_BRIDGE}, "192.168.7.5/24", "fd07::5/64"))
+		wires := map[string]*wire{"eth0": eth0, "eth1": eth1, "tun0": n.tun("tun0"), "wan0": wan0, "mv0": eth1.toward("mv0")}
+		names, snapshot, forged := slices.Sorted(maps.Keys(wires)), n.snapshot(), 0
 		texts := make([]string, effort(20, 4))
 		wants := make([][]want, len(texts))
 		tally := map[policy.Action]int{}
@@ -159,14 +168,23 @@ func TestLayersAgreeWithTheReference(t *testing.T) {
 			ruleset := n.compile(texts[i])
 			for range effort(100, 50) {
 				p := d.packet()
-				w := judged(ruleset, pick(d, wires...), p, p.protocol.HasPorts() && d.IntN(15) == 0)
+				name := pick(d, names...)
+				seen := snapshot.Packet(p.from, p.protocol, p.port, name)
+				seen.PortsHidden = p.protocol.HasPorts() && d.IntN(15) == 0
+				w := judged(ruleset, wires[name], p, seen)
+				if w.action == policy.Audited && name == "mv0" {
+					continue // The fast path counts it on both devices.
+				}
+				if seen.Forged = false; ruleset.Judge(seen).Action != w.action {
+					forged++
+				}
 				wants[i] = append(wants[i], w)
 				tally[w.action]++
 			}
 			n.unguarded(wants[i]...)
 		}
-		if len(tally) != 3 {
-			n.t.Fatalf("the packets do not meet every verdict: %v", tally)
+		if len(tally) != 3 || forged == 0 {
+			n.t.Fatalf("the packets do not meet every verdict: %v, %d for being forged", tally, forged)
 		}
 		for i, text := range texts {
 			n.apply(text)
@@ -174,6 +192,6 @@ func TestLayersAgreeWithTheReference(t *testing.T) {
 				n.t.Fatalf("with -seed %d, under policy %d:\n%s", *seed, i, text)
 			}
 		}
-		n.t.Logf("verdicts: %v", tally)
+		n.t.Logf("verdicts: %v, %d for being forged", tally, forged)
 	}, everyLayer...)
 }

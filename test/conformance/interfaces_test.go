@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 
 	"portguard/internal/lab"
@@ -174,6 +175,47 @@ func TestARenamedInterface(t *testing.T) {
 		n.expect(eth1.trusted(false)...)
 		n.inStep()
 	})
+}
+
+// At boot, the policy can be restored before a NIC has its final name.
+func TestAnInterfaceThatGetsItsViaNameLater(t *testing.T) {
+	withFrames(t, func(n *node, eth0 *wire) {
+		eth1 := n.tap("eth1")
+		n.check(viaPolicy("ens4"), append(eth0.trusted(false), eth1.trusted(false)...)...)
+		link, err := n.Link("eth1")
+		n.must(err)
+		n.must(n.Down("eth1"), n.Netlink.LinkSetName(link, "ens4"), n.Up("ens4"))
+		if n.hasFallback() {
+			n.expect(append(eth0.trusted(false), eth1.trusted(true)...)...)
+		}
+		if status := n.status(); status.Enforcing || !strings.Contains(fmt.Sprint(status.Drift), "ens4") {
+			n.t.Errorf("status does not show the new name: %+v", status)
+		}
+		n.reapply()
+		n.expect(append(eth0.trusted(false), eth1.trusted(true)...)...)
+		n.inStep()
+	}, bothLayers, tcAlone)
+}
+
+// A node with pods forwards, and then the fast path asks the routes itself.
+func TestTheRouteBackIsFollowedWithNoApply(t *testing.T) {
+	withFrames(t, func(n *node, eth0 *wire) {
+		wan0 := n.tap("wan0", "198.51.100.5/24", "2001:db8:5::5/64")
+		forged := dualStack(func(f family) []want { return []want{wan0.carries(tcp(f.member, f.node, 10255)).droppedBy("kubelet")} })
+		routed := dualStack(func(f family) []want { return []want{wan0.carries(tcp(f.pod, f.node, 10255)).droppedBy("kubelet")} })
+		n.check(standard, slices.Concat(forged, routed)...)
+		n.must(n.Route("wan0", "", lab.Pods4, lab.Pods6))
+		n.expect(slices.Concat(forged, escaping(routed))...)
+
+		n.must(n.Sysctl("net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1"))
+		n.expect(slices.Concat(forged, escaping(routed))...)
+		n.nftables(n.Namespace, (*nftables.Conn).FlushRuleset)
+		for _, w := range slices.Concat(forged, escaping(routed), eth0.basics()) {
+			if arrived := w.arrives(); arrived != (w.action == policy.Pass) {
+				n.t.Errorf("%s: arrived = %t with the table flushed", w.name, arrived)
+			}
+		}
+	}, bothLayers, xdpAndBackup)
 }
 
 func TestAnInterfaceThatMovesAwayTakesNoGuardAlong(t *testing.T) {

@@ -178,6 +178,39 @@ func TestInsideWireGuard(t *testing.T) {
 	}, everyLayer...)
 }
 
+// The egress program sees only what is encrypted, and the ingress program also what was.
+func TestRepliesInsideAnIPsecTunnel(t *testing.T) {
+	needGuest(t)
+	withSockets(t, func(n *node, topology *lab.Topology) {
+		node, peer := net.IP(v4.node.AsSlice()), net.IP(v4.outsider.AsSlice())
+		for h, inbound := range map[*lab.Host]int{topology.Node: 0, topology.Outsider: 1} {
+			for i, ends := range [][2]net.IP{{peer, node}, {node, peer}} {
+				direction := netlink.XFRM_DIR_OUT
+				if i == inbound {
+					direction = netlink.XFRM_DIR_IN
+				}
+				tunnel := netlink.XfrmPolicyTmpl{Src: ends[0], Dst: ends[1], Proto: netlink.XFRM_PROTO_ESP, Mode: netlink.XFRM_MODE_TUNNEL}
+				n.must(h.Do(func() error {
+					return errors.Join(netlink.XfrmStateAdd(&netlink.XfrmState{
+						Src: tunnel.Src, Dst: tunnel.Dst, Proto: tunnel.Proto, Mode: tunnel.Mode, Spi: 256 + i,
+						Crypt: &netlink.XfrmStateAlgo{Name: "ecb(cipher_null)"}, Auth: &netlink.XfrmStateAlgo{Name: "hmac(sha256)", Key: make([]byte, 32)},
+					}), netlink.XfrmPolicyAdd(&netlink.XfrmPolicy{
+						Src: netlink.NewIPNet(ends[0]), Dst: netlink.NewIPNet(ends[1]), Dir: direction, Tmpls: []netlink.XfrmPolicyTmpl{tunnel},
+					}))
+				}))
+			}
+		}
+		n.echo(topology.Outsider, 443)
+		n.echo(topology.Node, 10255, 8472)
+		n.check(closed,
+			dials(topology.Outsider, "tcp", at(v4.node, 10255)).droppedBy("rule"),
+			dials(topology.Outsider, "udp", at(v4.node, 8472)).droppedBy("rule"))
+		for _, network := range networks {
+			n.expect(dialsFrom(topology.Node, network, fromPort(22623), at(v4.outsider, 443)).passes())
+		}
+	}, bothLayers)
+}
+
 func sockaddr(address netip.AddrPort) unix.Sockaddr {
 	return &unix.SockaddrInet6{Addr: address.Addr().As16(), Port: int(address.Port())}
 }

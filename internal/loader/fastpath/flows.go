@@ -3,9 +3,11 @@ package fastpath
 import (
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"time"
 
+	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/host"
@@ -32,24 +34,24 @@ func (tx *Transaction) Record(flows []host.Flow) error {
 	if len(flows) == 0 {
 		return nil
 	}
-	connections, connectionsErr := tx.path.persistentMap(bpfMapOwnConnections)
-	defer connections.Close()
-	timed, timedErr := tx.path.persistentMap(bpfMapOwnFlows)
-	defer timed.Close()
-	if connections == nil || timed == nil {
-		return errors.Join(errors.New("the record of this node's flows cannot be opened"), connectionsErr, timedErr)
+	record := map[string]*ebpf.Map{}
+	for _, name := range []string{bpfMapOwnConnections, bpfMapOwnFlows, bpfMapOwnPorts} {
+		m, err := ebpf.LoadPinnedMap(filepath.Join(tx.path.pin(persistentDir), persistentPins[name]), nil)
+		if err != nil {
+			return fmt.Errorf("open the map %s: %w", name, err)
+		}
+		defer m.Close()
+		record[name] = m
 	}
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // Every kernel has this clock.
 	timer := bpfFlowTimer{ExpiresNs: uint64(time.Duration(now.Nano()) + time.Duration(bpfConstantFLOW_SECONDS)*time.Second)}
 	for _, flow := range flows {
-		var err error
+		key, name, value := keyOf(flow), bpfMapOwnFlows, any(timer)
 		if hasConnections(flow.Protocol) {
-			err = connections.Put(keyOf(flow), true)
-		} else {
-			err = timed.Put(keyOf(flow), timer)
+			name, value = bpfMapOwnConnections, true
 		}
-		if err != nil {
+		if err := errors.Join(record[name].Put(key, value), record[bpfMapOwnPorts].Put(uint32(key.LocalPort), true)); err != nil {
 			return fmt.Errorf("record the flow from %s to %s: %w", flow.Local, flow.Peer, err)
 		}
 	}
@@ -78,9 +80,9 @@ func (tx *Transaction) placeRecorders() error {
 	return tx.deferReplies()
 }
 
-// deferReplies leaves replies to the fallback for as long as the egress program may miss packets.
+// deferReplies leaves replies to the fallback, if there is one, for as long as the egress program may miss packets.
 func (tx *Transaction) deferReplies() error {
-	defers := tx.target.HasFallback && len(tx.plan.unrecorded(tx.target)) > 0
+	defers := len(tx.plan.unrecorded(tx.target)) > 0
 	m, err := tx.target.openMap(bpfMapDefersReplies)
 	if err != nil {
 		return err

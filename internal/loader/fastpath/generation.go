@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/features"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/policy"
@@ -125,6 +127,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 	settings := bpfSettings{
 		HiddenPortsCounter: counters[policy.IDOf(policy.HiddenPorts)], JiffiesPerSecond: jiffiesPerSecond(),
 		UsesVia: usesVia(rs), HasFallback: hasFallback,
+		HasIpsec: features.HaveProgramHelper(ebpf.SchedCLS, asm.FnSkbGetXfrmState) == nil,
 	}
 	settings.SetsWithVia.Words = maskOf(rs, func(set *policy.IPSet) bool { return len(set.Via) > 0 }).Words
 	t.fillRules(rs, counters)

@@ -198,10 +198,10 @@ type bpfSettings struct {
 	JiffiesPerSecond   uint32
 	UnusedIndexLevels  uint32
 	UnusedSearchSteps  uint32
-	SkipsPrefilter     [2]bool
 	UsesVia            bool
 	HasFallback        bool
-	_                  [4]byte
+	HasIpsec           bool
+	_                  [5]byte
 }
 
 // Names of all BPF objects in the ELF.
@@ -225,6 +225,7 @@ const (
 	bpfMapOwnAddresses    = "own_addresses"
 	bpfMapOwnConnections  = "own_connections"
 	bpfMapOwnFlows        = "own_flows"
+	bpfMapOwnPorts        = "own_ports"
 	bpfMapPeerFlows       = "peer_flows"
 	bpfMapPrefilterBits   = "prefilter_bits"
 	bpfMapRanges4         = "ranges4"
@@ -306,6 +307,7 @@ type bpfMapSpecs struct {
 	OwnAddresses    *ebpf.MapSpec `ebpf:"own_addresses"`
 	OwnConnections  *ebpf.MapSpec `ebpf:"own_connections"`
 	OwnFlows        *ebpf.MapSpec `ebpf:"own_flows"`
+	OwnPorts        *ebpf.MapSpec `ebpf:"own_ports"`
 	PeerFlows       *ebpf.MapSpec `ebpf:"peer_flows"`
 	PrefilterBits   *ebpf.MapSpec `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.MapSpec `ebpf:"ranges4"`
@@ -359,6 +361,7 @@ type bpfMaps struct {
 	OwnAddresses    *ebpf.Map `ebpf:"own_addresses"`
 	OwnConnections  *ebpf.Map `ebpf:"own_connections"`
 	OwnFlows        *ebpf.Map `ebpf:"own_flows"`
+	OwnPorts        *ebpf.Map `ebpf:"own_ports"`
 	PeerFlows       *ebpf.Map `ebpf:"peer_flows"`
 	PrefilterBits   *ebpf.Map `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.Map `ebpf:"ranges4"`
@@ -386,6 +389,7 @@ func (m *bpfMaps) Close() error {
 		m.OwnAddresses,
 		m.OwnConnections,
 		m.OwnFlows,
+		m.OwnPorts,
 		m.PeerFlows,
 		m.PrefilterBits,
 		m.Ranges4,

@@ -13,11 +13,10 @@ const (
 	maxSlotBits = 18
 	// maxSearched is the most ranges left to the binary search while the index can go deeper.
 	maxSearched = 32
-	// A prefilter has at least prefilterSlotsPerRange slots for each range, up to 2 MiB of them.
+	// A prefilter has at least prefilterSlotsPerRange slots for each range, and takes from 8 KiB to 2 MiB.
 	prefilterSlotsPerRange = 8
+	minPrefilterBits       = 16
 	maxPrefilterBits       = 24
-	// prefilteredRanges is the size from which the program asks the prefilter.
-	prefilteredRanges = 1 << 14
 	// outlierShare is the share of ranges, at each end, that a node leaves to its end slots.
 	outlierShare = 32
 	maxOutliers  = 128
@@ -46,7 +45,7 @@ func newIndex(ipv4, ipv6 partition) *index {
 
 // addPrefilter marks the slots of a fine node in which a member lies.
 func (ix *index) addPrefilter(p partition) bpfIndexNode {
-	prefilter := nodeFor(p.starts[1:], min(bits.Len(uint(len(p.starts)*prefilterSlotsPerRange)), maxPrefilterBits))
+	prefilter := nodeFor(p.starts[1:], min(max(bits.Len(uint(len(p.starts)*prefilterSlotsPerRange)), minPrefilterBits), maxPrefilterBits))
 	prefilter.FirstSlot = uint32(64 * len(ix.prefilterBits))
 	words := make([]uint64, prefilter.LastSlot/64+1)
 	for i, membership := range p.membership {

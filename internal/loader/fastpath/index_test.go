@@ -26,21 +26,23 @@ func scatter(rng *rand.Rand, within string, count, spread int) addrset.Set {
 	return b.Set()
 }
 
+const manyRanges = 1 << 14
+
 func largeZone() addrset.Set {
 	rng := rand.New(rand.NewPCG(5, 5))
-	return scatter(rng, "64.0.0.0/4", prefilteredRanges, 0).Union(scatter(rng, "2000::/12", prefilteredRanges, 0))
+	return scatter(rng, "64.0.0.0/4", manyRanges, 0).Union(scatter(rng, "2000::/12", manyRanges, 0))
 }
 
 func zoneShapes() map[string][]addrset.Set {
 	rng := rand.New(rand.NewPCG(3, 3))
 	return map[string][]addrset.Set{
-		"empty":       {{}},
-		"everything":  {setOf("0.0.0.0/0", "::/0")},
-		"extremes":    {setOf("0.0.0.0/32", "255.255.255.255/32", "::/128", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128", "0:0:0:1::/128")},
-		"scattered":   {scatter(rng, "0.0.0.0/0", 3000, 12), scatter(rng, "::/0", 3000, 100)},
-		"prefiltered": {scatter(rng, "64.0.0.0/2", prefilteredRanges, 6), scatter(rng, "2000::/12", prefilteredRanges, 96), setOf("100.0.0.0/8", "ff00::/8")},
+		"empty":      {{}},
+		"everything": {setOf("0.0.0.0/0", "::/0")},
+		"extremes":   {setOf("0.0.0.0/32", "255.255.255.255/32", "::/128", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128", "0:0:0:1::/128")},
+		"scattered":  {scatter(rng, "0.0.0.0/0", 3000, 12), scatter(rng, "::/0", 3000, 100)},
+		"large":      {scatter(rng, "64.0.0.0/2", manyRanges, 6), scatter(rng, "2000::/12", manyRanges, 96), setOf("100.0.0.0/8", "ff00::/8")},
 		"single addresses": {
-			scatter(rng, "64.0.0.0/2", prefilteredRanges/2, 0), scatter(rng, "2000::/12", prefilteredRanges/2, 0), setOf("64.0.0.0/4", "2000::/14"),
+			scatter(rng, "64.0.0.0/2", manyRanges/2, 0), scatter(rng, "2000::/12", manyRanges/2, 0), setOf("64.0.0.0/4", "2000::/14"),
 			scatter(rng, "10.0.0.0/20", 2000, 0), scatter(rng, "10.0.0.0/20", 2000, 0), scatter(rng, "::/116", 2000, 0), scatter(rng, "::/116", 2000, 1),
 		},
 		"packed with outliers": {

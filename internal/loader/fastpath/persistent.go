@@ -25,6 +25,7 @@ var persistentPins = map[string]string{
 	bpfMapNewSources:     "new-sources-v1",
 	bpfMapOwnConnections: "own-connections-v1",
 	bpfMapOwnFlows:       "own-flows-v1",
+	bpfMapOwnPorts:       "own-ports-v1",
 	bpfMapPeerFlows:      "peer-flows-v1",
 	bpfMapEvents:         "events-v1",
 	bpfMapLastEvent:      "last-event-v1",

@@ -59,7 +59,6 @@ func (t *tables) fillIPSets(sets []policy.IPSet, settings *bpfSettings) {
 	numbering := newMemberships()
 	ipv4, ipv6 := partitionOf(sets, addrset.IPv4, numbering), partitionOf(sets, addrset.IPv6, numbering)
 	ix := newIndex(ipv4, ipv6)
-	settings.SkipsPrefilter = [...]bool{len(ipv4.starts) < prefilteredRanges, len(ipv6.starts) < prefilteredRanges}
 	fillArray(t, bpfMapRanges4, len(ipv4.starts), func(ranges []bpfRange4) {
 		for i, start := range ipv4.starts {
 			ranges[i] = bpfRange4{Start: uint32(start.Lo), Membership: ipv4.membership[i]}
