@@ -48,7 +48,7 @@ func (f *Findings) checkZonesResolve(p *Policy) {
 	reported := map[Position]bool{} // all the rules of a profile share one place
 	for _, ru := range p.Rules {
 		for _, ref := range ru.Zones {
-			// Any other zone is missing for its `fromNodes`, which has been reported.
+			// Any other zone is missing for its `fromNodes` or `fromPods`, which has been reported.
 			missing := slices.DeleteFunc(slices.Clone(zones.resolve(ref.Name).missing), func(name string) bool {
 				return !slices.Contains(WellKnownZones, name)
 			})

@@ -22,7 +22,9 @@ type Policy struct {
 	// Labels holds this node's labels, which win over those from Kubernetes.
 	Labels map[string]string
 	// Kubernetes is set if the API adds members to the zones.
-	Kubernetes   bool
+	Kubernetes bool
+	// GuardPods is set, only with Kubernetes, if this node judges what its pods send to other nodes.
+	GuardPods    bool
 	HealthChecks []HealthCheck
 	// Files holds the resolved paths of the zone files.
 	Files    []string

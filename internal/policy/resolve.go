@@ -97,6 +97,9 @@ func (r *resolver) own(name string) resolution {
 	if !z.Members.IsEmpty() {
 		own.parts = []part{{IPSet: IPSet{Name: name, Zone: name, Members: z.Members, Via: z.Via}}}
 	}
+	if z.FromPods != nil {
+		own = own.plus(r.pickedPods(z))
+	}
 	apiFills := r.policy.Kubernetes && name != ZoneCluster && slices.Contains(WellKnownZones, name)
 	if !apiFills && z.FromNodes == "" {
 		return own
@@ -118,6 +121,18 @@ func (r *resolver) own(name string) resolution {
 	members := setOfFacts(prefixes).Without(z.Except)
 	own.parts = append(own.parts, part{IPSet{Name: name + "/kubernetes", Zone: name, Members: members, Via: z.Via}, true})
 	return own
+}
+
+// pickedPods returns the pods that the zone picks, and their nodes, behind whose addresses they may arrive.
+func (r *resolver) pickedPods(z *ZoneSpec) resolution {
+	pods, podsKnown := r.facts.FromPods[z.FromPods.String()]
+	hosts, hostsKnown := r.facts.PodHosts[z.FromPods.String()]
+	members := setOfFacts(slices.Concat(pods, hosts)).Without(z.Except)
+	picked := resolution{parts: []part{{IPSet{Name: z.Name + "/picked-pods", Zone: z.Name, Members: members, Via: z.Via}, true}}}
+	if !podsKnown || !hostsKnown {
+		picked.missing = []string{z.Name}
+	}
+	return picked
 }
 
 // hasListed reports whether the API has given a complete answer for a well-known zone.

@@ -16,6 +16,8 @@ func FuzzParse(f *testing.F) {
 		"{name: a & b, ports: 3, allow: []}]", "")
 	f.Add(bigPolicy, "10.0.0.0/8 # a\r\n::ffff:1.2.3.4, fd00::1-fd00::9")
 	f.Add(v1+"kubernetes: true\nlabels: a=b\nzones: {cluster: &c {via: 'e*', except: '::/1'}, pods: {<<: *c, fromNodes: 'a in (b)'}}"+"\nrules: [{name: a, ports: 1, allow: cluster}, {name: b, ports: 2, allow: pods}]", "")
+	f.Add(v1+"kubernetes: {enabled: true, guardPods: true}\nzones: {a: {fromPods: {namespaces: {a: b}, pods: ['!c', d]}, via: e}}\n"+
+		"rules: [{name: a, ports: 2379, allow: a, onNodes: role=storage}]\nprofiles: kubernetes", "")
 	f.Add(`{"version": 1, "mode": "disabled", "healthChecks": [{"name": "a", "url": "https://[::1]:1/"}]}`, "\xff\xfe1\x00")
 	for _, profile := range config.Profiles() {
 		f.Add(string(profile.Text)+"zones: {nodes: 10.0.0.0/24, pods: 10.244.0.0/16}", "")

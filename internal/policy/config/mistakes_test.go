@@ -107,6 +107,7 @@ func TestMistakesInZones(t *testing.T) {
 		"a: [], a: []":                          "is repeated",
 		"a: {except: 10.0.0.1}":                 "has no members",
 		"a: {cidr: 10.0.0.1}":                   `did you mean "cidrs"?`,
+		"a: {fromPods: {pods: a=b}}":            "`fromPods` needs the Kubernetes API",
 		"a: {fromNodes: a=b}":                   "needs the Kubernetes API",
 		"a: {cidrs: [], via: []}":               "names no interface",
 		"a: {cidrs: [], via: 'e*0'}":            "one trailing *",
@@ -243,4 +244,21 @@ func mistakesOf(t *testing.T, text string, directory policytest.Files) policy.Pr
 		t.Fatalf("got %v, %v; want mistakes", p, err)
 	}
 	return problems
+}
+
+func TestMistakesInFromPods(t *testing.T) {
+	for fromPods, want := range map[string]string{
+		"app=prometheus":          "`fromPods` needs label selectors, such as {namespaces:",
+		"{}":                      "`fromPods` needs label selectors",
+		"":                        "`fromPods` needs label selectors",
+		"{namespace: a}":          `unknown key "namespace": did you mean "namespaces"?`,
+		"{namespaces: , pods: a}": "namespaces",
+		"{namespaces: ''}":        "namespaces",
+		"{pods: 'a b'}":           "`kubectl get pods -l`",
+		"{namespaces: 'a=b,a=c'}": "which no namespace can match",
+	} {
+		_, err := config.Parse("c.yaml", []byte(v1+"kubernetes: true\nprofiles: etcd\nzones: {a: {fromPods: "+fromPods+"}}"), nil)
+		problems, _ := errors.AsType[policy.Problems](err)
+		policytest.WantProblems(t, problems, want)
+	}
 }

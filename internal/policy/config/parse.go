@@ -54,13 +54,13 @@ func (r *reader) read(text []byte) (*policy.Policy, error) {
 		Fallback:     value(r, fields["fallback"], "fallback", policy.Nftables, ParseFallback),
 		Interfaces:   r.interfaces(fields["interfaces"], "interfaces", checkPattern),
 		Labels:       r.labels(fields["labels"], "labels"),
-		Kubernetes:   r.kubernetes(fields["kubernetes"]),
 		HealthChecks: r.healthChecks(fields["healthChecks"]),
 		Start:        start,
 	}
 	if n := fields["fallback"]; n != nil {
 		p.FallbackAt = r.at(n)
 	}
+	p.Kubernetes, p.GuardPods = r.kubernetes(fields["kubernetes"])
 	p.Zones = r.zones(fields["zones"], p.Kubernetes)
 	p.Files = r.zoneFiles.paths
 	p.Rules = slices.Concat(r.rules(fields["rules"]), r.profileRules(fields["profiles"]))
@@ -70,14 +70,16 @@ func (r *reader) read(text []byte) (*policy.Policy, error) {
 	return p, nil
 }
 
-func (r *reader) kubernetes(n *yaml.Node) bool {
+func (r *reader) kubernetes(n *yaml.Node) (enabled, guardPods bool) {
 	if isNull(n) {
-		return false
+		return false, false
 	}
+	fields := map[string]*yaml.Node{"enabled": n}
 	if n.Kind != yaml.ScalarNode {
-		n = r.fields(n, "kubernetes", "enabled")["enabled"]
+		fields = r.fields(n, "kubernetes", "enabled", "guardPods")
 	}
-	return value(r, n, "enabled", false, parseBool)
+	enabled = value(r, fields["enabled"], "enabled", false, parseBool)
+	return enabled, value(r, fields["guardPods"], "guardPods", true, parseBool) && enabled
 }
 
 func (r *reader) interfaces(n *yaml.Node, what string, check func(string) error) []string {

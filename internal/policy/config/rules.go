@@ -42,7 +42,7 @@ func (r *reader) rule(n *yaml.Node) *policy.RuleSpec {
 	}
 	r.allow(ru, fields["allow"])
 	if n := fields["onNodes"]; n != nil {
-		_, ru.OnNodes = r.selector(n, "onNodes")
+		_, ru.OnNodes = r.selector(n, "onNodes", ofNodes)
 	}
 	return ru
 }

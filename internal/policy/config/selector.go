@@ -1,7 +1,6 @@
 package config
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 
@@ -39,8 +38,36 @@ func (r *reader) labels(n *yaml.Node, what string) map[string]string {
 	return set
 }
 
+// selectable is a kind of object that a selector picks, with a selector that is typical of it.
+type selectable struct{ kind, example string }
+
+var (
+	ofNodes      = selectable{"node", "tier=control-plane"}
+	ofNamespaces = selectable{"namespace", "kubernetes.io/metadata.name=monitoring"}
+	ofPods       = selectable{"pod", "app.kubernetes.io/name=prometheus"}
+)
+
+// podSelector reads `fromPods`. A key that is left out picks all; one without a value is a mistake.
+func (r *reader) podSelector(n *yaml.Node) *policy.PodSelector {
+	var s policy.PodSelector
+	if n.Kind != yaml.MappingNode || len(n.Content) == 0 {
+		r.Failf(r.at(n), "`fromPods` needs label selectors, such as {namespaces: %s, pods: %s}", ofNamespaces.example, ofPods.example)
+		return &s
+	}
+	fields := r.fields(n, "fromPods", "namespaces", "pods")
+	if namespaces := fields["namespaces"]; namespaces != nil {
+		s.Namespaces, _ = r.selector(namespaces, "namespaces", ofNamespaces)
+	} else if fields["pods"] != nil {
+		r.Warnf(r.at(n), "`fromPods` has no `namespaces`, so whoever may create a pod anywhere can give it these labels: add one, such as %s", ofNamespaces.example)
+	}
+	if pods := fields["pods"]; pods != nil {
+		s.Pods, _ = r.selector(pods, "pods", ofPods)
+	}
+	return &s
+}
+
 // selector reads a label selector: its text, a list of requirements, or a mapping of labels that must all match.
-func (r *reader) selector(n *yaml.Node, what string) (string, labels.Selector) {
+func (r *reader) selector(n *yaml.Node, what string, of selectable) (string, labels.Selector) {
 	before := r.Failures
 	var terms []string
 	if n.Kind == yaml.MappingNode {
@@ -55,7 +82,7 @@ func (r *reader) selector(n *yaml.Node, what string) (string, labels.Selector) {
 	if r.Failures > before {
 		return "", labels.Nothing()
 	}
-	selector, err := parseSelector(text)
+	selector, err := parseSelector(text, of)
 	if err != nil {
 		r.Failf(r.at(n), "`%s` %v", what, err)
 		return "", labels.Nothing()
@@ -63,20 +90,20 @@ func (r *reader) selector(n *yaml.Node, what string) (string, labels.Selector) {
 	return text, selector
 }
 
-func parseSelector(text string) (labels.Selector, error) {
+func parseSelector(text string, of selectable) (labels.Selector, error) {
 	const longest = 4096
 	if len(text) > longest {
-		return nil, fmt.Errorf("is longer than %d bytes: give the nodes a label in common", longest)
+		return nil, fmt.Errorf("is longer than %d bytes: give the %ss a label in common", longest, of.kind)
 	}
 	selector, err := labels.Parse(text)
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("has a bad label selector %s (%s): write it as for `kubectl get nodes -l`, such as tier=control-plane",
-			wording.Quote(text), wording.Quote(err.Error()))
+		return nil, fmt.Errorf("has a bad label selector %s (%s): write it as for `kubectl get %ss -l`, such as %s",
+			wording.Quote(text), wording.Quote(err.Error()), of.kind, of.example)
 	case selector.Empty():
-		return nil, errors.New("needs a label selector, such as tier=control-plane")
+		return nil, fmt.Errorf("needs a label selector, such as %s", of.example)
 	case !policy.Satisfiable(selector):
-		return nil, fmt.Errorf("is %s, which no node can match: a comma means \"and\"; for \"or\", write `key in (a, b)`", wording.Quote(text))
+		return nil, fmt.Errorf("is %s, which no %s can match: a comma means \"and\"; for \"or\", write `key in (a, b)`", wording.Quote(text), of.kind)
 	}
 	return selector, nil
 }

@@ -41,10 +41,10 @@ func (r *reader) zone(p pair, kubernetes bool) *policy.ZoneSpec {
 		return z
 	}
 	before := r.Failures
-	fields := r.fields(p.value, "a zone", "cidrs", "files", "except", "via", "fromNodes")
-	z.Listed = !isNull(fields["cidrs"]) || !isNull(fields["files"]) || fields["fromNodes"] != nil
+	fields := r.fields(p.value, "a zone", "cidrs", "files", "except", "via", "fromNodes", "fromPods")
+	z.Listed = !isNull(fields["cidrs"]) || !isNull(fields["files"]) || fields["fromNodes"] != nil || fields["fromPods"] != nil
 	if !z.Listed && r.Failures == before && !slices.Contains(policy.WellKnownZones, z.Name) {
-		r.Failf(p.key.at, "the zone %s has no members: give it `cidrs`, `files` or `fromNodes`", wording.Quote(z.Name))
+		r.Failf(p.key.at, "the zone %s has no members: give it `cidrs`, `files`, `fromNodes` or `fromPods`", wording.Quote(z.Name))
 	}
 	z.Members = r.addresses(r.words(fields["cidrs"], "cidrs"))
 	for _, item := range items(fields["files"]) {
@@ -56,9 +56,14 @@ func (r *reader) zone(p pair, kubernetes bool) *policy.ZoneSpec {
 	z.Members = z.Members.Without(z.Except)
 	z.Via = r.via(fields["via"])
 	if n := fields["fromNodes"]; n != nil {
-		z.FromNodes, _ = r.selector(n, "fromNodes")
-		if !kubernetes {
-			r.Failf(r.at(n), "`fromNodes` needs the Kubernetes API: add `kubernetes: {enabled: true}`, or list the addresses")
+		z.FromNodes, _ = r.selector(n, "fromNodes", ofNodes)
+	}
+	if n := fields["fromPods"]; n != nil {
+		z.FromPods = r.podSelector(n)
+	}
+	for _, key := range []string{"fromNodes", "fromPods"} {
+		if fields[key] != nil && !kubernetes {
+			r.Failf(r.at(fields[key]), "`%s` needs the Kubernetes API: add `kubernetes: {enabled: true}`, or list the addresses", key)
 		}
 	}
 	return z
