@@ -93,7 +93,7 @@ func (r *reconciler) apply(request *config.Request, options Options) (out Outcom
 	}
 	r.keep(next)
 	r.markConfirmed(request)
-	if err := r.saveGood(); out.Changed || err == nil {
+	if err := r.commit(); out.Changed || err == nil {
 		return out, err
 	}
 	out.Warnings = append(out.Warnings, r.saveErr.Error())
@@ -111,8 +111,15 @@ func (r *reconciler) isGood(next *state.Revision, options Options) bool {
 	return r.Good.Same(&next.Request)
 }
 
-func (r *reconciler) saveGood() error {
-	switch r.save(); {
+// commit saves what a command has kept, and stops the timer of any trial that this ends.
+func (r *reconciler) commit() error {
+	if r.save(); r.saveErr != nil && !r.follows && r.Good != nil {
+		// The next process could not tell this policy from the trial, and would undo it unannounced.
+		if stored, _ := r.store.Load(); stored.Trial != nil && stored.Trial.Revision.Digest == r.Good.Digest {
+			return fmt.Errorf("the policy is still on trial, and will be undone: %w", r.saveErr)
+		}
+	}
+	switch r.stopTimers(""); {
 	case r.saveErr == nil:
 		return nil
 	case r.Good != nil && r.Good.Disabled():
@@ -130,7 +137,7 @@ func (r *reconciler) confirm(dryRun bool) (out Outcome, err error) {
 		if dryRun {
 			return out, nil
 		}
-		return out, r.saveGood()
+		return out, r.commit()
 	}
 	trial := r.Trial
 	found, err := r.kernel.Status(nil, r.host)
@@ -146,7 +153,7 @@ func (r *reconciler) confirm(dryRun bool) (out Outcome, err error) {
 		return out, nil
 	}
 	r.keepTrial()
-	return out, r.saveGood()
+	return out, r.commit()
 }
 
 // rollback undoes the trial, if there is one.
@@ -213,5 +220,5 @@ func (r *reconciler) remove() (out Outcome, err error) {
 	}
 	r.keep(next)
 	r.Unconfirmed = nil
-	return out, r.saveGood()
+	return out, r.commit()
 }

@@ -70,7 +70,8 @@ func (r *reconciler) check(c change) (warnings []string, err error) {
 }
 
 func (r *reconciler) checkOpens(c change) error {
-	if r.unknown != nil && !c.next.HasDigest(r.unknown.Digest) {
+	inKernel := r.unknown != nil && c.next.HasDigest(r.unknown.Digest)
+	if r.unknown != nil && !inKernel {
 		if err := r.checkAgainstUnknown(c); err != nil {
 			return err
 		}
@@ -80,6 +81,9 @@ func (r *reconciler) checkOpens(c change) error {
 	}
 	if c.intent < commanded && r.unconfirmed(&c.next.Request) {
 		return errUnconfirmed(&c.next.Request)
+	}
+	if inKernel {
+		return nil
 	}
 	// The last good policy counts even while the kernel does not hold it: the next boot would.
 	if err := lacksMembers(c.next, r.enforced, r.Good); err != nil || c.intent != untouched || r.Good == nil {
@@ -190,11 +194,12 @@ func (r *reconciler) intentOf(file *members.File) intent {
 		latest = !r.unknown.LoadedAt.IsZero() && file.Written.After(r.unknown.LoadedAt)
 	case good == nil || good.Applied.IsZero() || file.Written.After(good.Applied):
 		latest = true
+	case good.Path != request.Path:
+	case good.Text.Same(request.Text):
+		latest = good.Overrides == request.Overrides // Then only its zone files differ.
 	default:
-		// Whatever its time says, a file that no longer holds what was applied from it has been written.
-		applied := good.Request
-		applied.Overrides = request.Overrides
-		latest = applied.Path == request.Path && !applied.Same(request)
+		// A copy that was moved into place can have kept its old time.
+		latest = file.Touched.After(good.Applied)
 	}
 	if latest {
 		return edited

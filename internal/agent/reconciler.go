@@ -148,6 +148,7 @@ func (r *reconciler) followFile() bool {
 		return false
 	}
 	r.keep(next)
+	r.stopTimers("")
 	r.forgetUnconfirmed()
 	return true
 }
@@ -273,7 +274,6 @@ func (r *reconciler) try(a *attempt, c change) bool {
 // keep makes a policy that is in the kernel the last good one, in place of any trial.
 func (r *reconciler) keep(revision *state.Revision) {
 	r.Good, r.damage, r.Trial, r.trialOver = revision, nil, nil, false
-	r.stopTimers("")
 }
 
 func (r *reconciler) save() { r.saveErr = r.store.Save(r.State) }

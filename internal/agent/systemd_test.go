@@ -1,6 +1,9 @@
 package agent
 
 import (
+	"fmt"
+	"os"
+	"strings"
 	"testing"
 	"time"
 )
@@ -14,6 +17,15 @@ func TestOnlyAPassThatIsStuckFailsTheWatchdog(t *testing.T) {
 		since := time.Now().Add(-busy)
 		if d.busySince.Store(&since); (d.live() != nil) != stuck {
 			t.Errorf("after %s: %v", busy, d.live())
+		}
+	}
+}
+
+func TestTheUnitsAllowAsLongAsAPassMayTake(t *testing.T) {
+	for _, unit := range []string{"portguard.service", "portguard-restore.service"} {
+		text, err := os.ReadFile("../../deploy/systemd/" + unit)
+		if want := fmt.Sprintf("\nTimeoutStartSec=%.0fmin\n", stuckTime.Minutes()); !strings.Contains(string(text), want) {
+			t.Errorf("%s lacks %q (%v)", unit, want, err)
 		}
 	}
 }

@@ -94,6 +94,7 @@ func (r *reconciler) judgeTrial() {
 	switch {
 	case changed && file.Request.Text.Same(trial.Revision.Text) && r.enforced == trial.Revision:
 		r.keepTrial()
+		r.stopTimers("")
 	case changed:
 		r.trialOver = true
 	case r.now().Until(trial.Deadline) == 0:

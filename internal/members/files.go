@@ -13,8 +13,8 @@ type File struct {
 	// Request is nil if there is an error.
 	Request *config.Request
 	Err     error
-	// Written is when the policy file itself was last written.
-	Written time.Time
+	// Written is when the policy file itself was last written. Touched also counts a rename or a chmod.
+	Written, Touched time.Time
 	// Renewed is set once that file has been written, or a reload was asked for, since following began.
 	Renewed bool
 	// Reloads counts the reloads that this reading answers.
@@ -50,7 +50,7 @@ func (f *Files) Supply(_ context.Context, in *Inputs) {
 			f.first = &now
 		}
 		f.reading, f.file = reading, &File{
-			Request: reading.Value, Err: reading.Err, Written: now.written(), Reloads: reading.Reloads,
+			Request: reading.Value, Err: reading.Err, Written: now.written(), Touched: time.Unix(now.changed.Unix()), Reloads: reading.Reloads,
 			Renewed: reading.Reloads > 0 || now.inode != f.first.inode || now.modified != f.first.modified,
 		}
 	}
