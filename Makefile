@@ -16,7 +16,7 @@ AS_ROOT = $(SUDO) env 'PATH=$(PATH):/usr/sbin:/sbin' 'CI=$(CI)'
 TAGS = $(shell git grep -h '^//go:build [a-z]*$$' -- 'test/*.go' | cut -d' ' -f2 | sort -u | paste -sd,)
 
 .DEFAULT_GOAL := build
-.PHONY: build generate lint test demo clean help
+.PHONY: build generate lint test test-race demo clean help
 
 build: ## Build the static binary, bin/portguard
 	$(GO) build -ldflags '$(LDFLAGS)' -o bin/portguard ./cmd/portguard
@@ -34,6 +34,9 @@ lint: ## Run golangci-lint, go vet, clang-format and shellcheck, and check that 
 
 test: ## Run the tests on this kernel, in throw-away namespaces (PKG=, RUN=, TESTFLAGS=)
 	$(GO) test -exec "$(AS_ROOT)" $(TESTFLAGS) -run '$(RUN)' $(or $(PKG),./...)
+
+test-race: ## Run the unit tests, and the daemon that they start, under the race detector (needs a C compiler)
+	CGO_ENABLED=1 $(GO) test -race -exec "$(AS_ROOT)" $(TESTFLAGS) -run '$(RUN)' $(or $(PKG),./cmd/... ./internal/...)
 
 demo: build ## Show the guard working, in throw-away namespaces
 	$(SUDO) bin/portguard demo

@@ -381,6 +381,9 @@ func (m *model) saidForGood(r *reconciler, w *word) {
 	m.mayBoot(m.ruleset)
 	if m.entitled = []*word{w}; r.saveErr == nil {
 		m.entitledAtBoot = []*word{w}
+	} else if m.written.After(m.loadedAt) {
+		// The command failed, and left no mark in the kernel either.
+		m.entitle(m.inFile)
 	}
 	m.settled(r)
 }

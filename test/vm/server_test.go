@@ -25,7 +25,7 @@ const (
 	kitDir = "/opt/kit"
 )
 
-var kit = flag.String("kit", "../../dist/kit", "the folder that `make server-kit` built")
+var kit = flag.String("kit", "../../dist/kit", "the directory that `make server-kit` built")
 
 // listenerUnit serves the guarded port from before the network is up until after it is down.
 var listenerUnit = fmt.Sprintf(`[Unit]
@@ -73,6 +73,7 @@ func (s server) check(t *testing.T) {
 		{"upgrade", s.upgrade},
 		{"reboot", s.reboot},
 		{"boot with a broken policy", s.bootBroken},
+		{"state on a network mount", s.networkState},
 		{"remove", s.remove},
 	})
 }
@@ -102,7 +103,7 @@ func (s server) awaitBothLayers(t *testing.T) (found status) {
 	return found
 }
 
-// holdsNothing checks that neither the kernel nor the state folder has anything of portguard's.
+// holdsNothing checks that neither the kernel nor the state directory has anything of portguard's.
 func (s server) holdsNothing(t *testing.T) {
 	t.Helper()
 	labtest.Eventually(t, func() error {
@@ -212,6 +213,23 @@ func (s server) upgrade(t *testing.T) {
 	wantText(t, s.Run(t, "/proc/"+s.property(t, "portguard", "MainPID")+"/exe version"), "1.0.1")
 }
 
+// slowState moves the state to a disk that is mounted late, as one that needs a check is.
+func (s server) slowState(t *testing.T) {
+	s.write(t, "/etc/systemd/system/slow-disk.service",
+		"[Unit]\nDefaultDependencies=no\n[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=sleep 3\n")
+	s.Run(t, `systemctl stop portguard; mv /var/lib/portguard /srv/state; mkdir /var/lib/portguard
+		echo '/srv/state /var/lib/portguard none bind,x-systemd.requires=slow-disk.service' >>/etc/fstab`)
+}
+
+func (s server) networkState(t *testing.T) {
+	s.Run(t, `systemctl stop portguard; umount /var/lib/portguard; rmdir /var/lib/portguard; mv /srv/state /var/lib/portguard
+		echo 'files:/state /var/lib/portguard nfs defaults' >/etc/fstab; systemctl daemon-reload`)
+	if found := s.Run(t, "systemd-analyze verify --man=no default.target 2>&1 || true"); strings.Contains(found, "cycle") {
+		t.Errorf("the next boot would break:\n%s", found)
+	}
+	s.Run(t, ": >/etc/fstab; systemctl daemon-reload; systemctl start portguard")
+}
+
 func (s server) reboot(t *testing.T) {
 	s.staysClosed(t, func() {
 		s.Reboot(t)
@@ -223,7 +241,9 @@ func (s server) reboot(t *testing.T) {
 
 func (s server) bootBroken(t *testing.T) {
 	s.write(t, configPath, brokenPolicy)
+	s.slowState(t)
 	s.reboot(t)
+	wantText(t, s.Run(t, "journalctl --boot --unit portguard-restore"), "Restored")
 	if readStatus(t, s).InSync {
 		t.Error("status says that the broken file is in the kernel")
 	}

@@ -3,6 +3,7 @@ package agenttest
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -26,11 +27,13 @@ const (
 	PortC uint16 = 2379
 )
 
-// Node is a lab topology with a policy file, a state folder and a bpffs of its own.
+// Node is a lab topology with a policy file, a state directory and a bpffs of its own.
 type Node struct {
 	*lab.Topology
 	// Dir holds Config and StateDir.
 	Dir, Config, StateDir, BPFFS string
+	// Binary, if it is set, is run in place of this tree's portguard.
+	Binary string
 	// Env is added to each command's variables.
 	Env []string
 
@@ -73,11 +76,13 @@ func (n *Node) Write(path, text string) string {
 	return path
 }
 
-// Command returns portguard with this node's folders, and none of the test's own variables.
+// Command returns portguard with this node's directories, and none of the test's own variables.
 func (n *Node) Command(args ...string) *exec.Cmd {
-	cmd := exec.Command(labtest.Binary(n.t), args...)
+	cmd := exec.Command(cmp.Or(n.Binary, labtest.Binary(n.t)), args...)
 	cmd.Dir = n.Dir
-	cmd.Env = slices.Concat([]string{"PORTGUARD_CONFIG=" + n.Config, "PORTGUARD_STATE_DIR=" + n.StateDir, "PORTGUARD_BPFFS=" + n.BPFFS}, n.Env)
+	cmd.Env = slices.Concat([]string{
+		labtest.RaceOptions, "PORTGUARD_CONFIG=" + n.Config, "PORTGUARD_STATE_DIR=" + n.StateDir, "PORTGUARD_BPFFS=" + n.BPFFS,
+	}, n.Env)
 	return cmd
 }
 
@@ -107,7 +112,7 @@ func (n *Node) Apply(text string, flags ...string) {
 	n.Expect(0, "Applied", append([]string{"apply"}, flags...)...)
 }
 
-// Reboot empties the kernel and keeps the state folder.
+// Reboot empties the kernel and keeps the state directory.
 func (n *Node) Reboot() {
 	n.t.Helper()
 	n.Expect(0, "", "remove", "--state-dir", n.t.TempDir())
@@ -163,6 +168,9 @@ func (n *Node) Start(args ...string) *Process {
 	p, cmd := &Process{t: n.t}, n.Command(args...)
 	cmd.Stdout, cmd.Stderr = p, p
 	n.t.Cleanup(func() {
+		if strings.Contains(p.Log(), "DATA RACE") {
+			n.t.Fail()
+		}
 		if n.t.Failed() {
 			n.t.Logf("portguard %q printed:\n%s", args, p.Log())
 		}
