@@ -137,7 +137,7 @@ func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 		a.stdout.table(zones)
 	}
 	for _, hint := range result.Hints {
-		a.stdout.linef("\nHint: %s.", hint)
+		a.stdout.linef("\nHint: %s", hint)
 	}
 	a.stdout.linef("\nValid: %s. Fast path %s, fallback %s.", describe(loaded), result.FastPath, result.Fallback)
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/events"
+	"portguard/internal/wording"
 )
 
 const eventTime = "2006-01-02T15:04:05.000Z07:00"
@@ -41,7 +42,7 @@ func (p eventPrinter) Packet(e events.Packet) error {
 		return json.NewEncoder(p.stdout).Encode(e)
 	}
 	p.stdout.linef("%s %-5s %s %s > %s on %s rule %q (%s)", e.Time.Format(eventTime), e.Action, e.Protocol,
-		endpointText(e.Source, e.SourcePort), endpointText(e.Destination, e.DestinationPort), printable(e.Interface), e.Rule, e.Layer)
+		endpointText(e.Source, e.SourcePort), endpointText(e.Destination, e.DestinationPort), wording.Escape(e.Interface), e.Rule, e.Layer)
 	return p.stdout.err
 }
 

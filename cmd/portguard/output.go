@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strconv"
 	"strings"
 	"unicode/utf8"
 
@@ -174,14 +173,6 @@ func (p *printer) table(t *table) {
 		}
 		p.linef("%s", painted(strings.TrimRight(line.String(), " ")))
 	}
-}
-
-// printable quotes text that could break a line or steer a terminal.
-func printable(text string) string {
-	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return text
-	}
-	return strconv.Quote(text)
 }
 
 // plural counts things whose plural ends in "s".

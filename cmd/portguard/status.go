@@ -7,6 +7,7 @@ import (
 
 	"portguard/internal/agent"
 	"portguard/internal/policy"
+	"portguard/internal/wording"
 )
 
 func (a *app) statusCommand() *cobra.Command {
@@ -82,11 +83,11 @@ func (a *app) printSummary(status *agent.Status) {
 	out.linef("In sync:   %s", answer[status.InSync])
 	label := "Reason:"
 	for line := range strings.Lines(status.Reason) {
-		out.linef("%-10s %s", label, printable(strings.TrimSpace(line)))
+		out.linef("%-10s %s", label, wording.Escape(strings.TrimSpace(line)))
 		label = ""
 	}
 	if status.Policy != "" {
-		out.linef("Policy:    %s", printable(strings.TrimSpace(status.Policy+" "+status.Overrides.String())))
+		out.linef("Policy:    %s", wording.Escape(strings.TrimSpace(status.Policy+" "+status.Overrides.String())))
 	}
 	if status.Mode != "" {
 		out.linef("Mode:      %s", out.paint(modeCell(status.Mode).colour, string(status.Mode)))

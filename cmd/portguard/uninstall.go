@@ -12,6 +12,7 @@ import (
 	"portguard/internal/members/kube"
 	"portguard/internal/server"
 	"portguard/internal/uninstall"
+	"portguard/internal/wording"
 )
 
 // uninstallCommand is hidden because the Helm chart's hook and the DaemonSet's pods run it.
@@ -61,7 +62,7 @@ func (a *app) printCleanUp(report uninstall.Report) error {
 	}
 	a.stdout.linef("Not confirmed:")
 	for _, node := range slices.Sorted(maps.Keys(report.Unconfirmed)) {
-		a.stdout.linef("  %s: %s", node, printable(report.Unconfirmed[node]))
+		a.stdout.linef("  %s: %s", node, wording.Escape(report.Unconfirmed[node]))
 	}
 	a.stdout.linef("The clean nodes are OPEN. The DaemonSet stays, and cleans each of the others when it can. To go on:")
 	a.stdout.linef("  - bring the node back, or `kubectl delete node NAME` if it is gone for good; then uninstall again;")

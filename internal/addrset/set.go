@@ -122,9 +122,3 @@ func digestOf(families [2][]Range) [sha256.Size]byte {
 	}
 	return [sha256.Size]byte(hash.Sum(nil))
 }
-
-// Span is the old name of Range.
-type Span = Range
-
-// Spans is the old name of RangesOf.
-func (s Set) Spans(f Family) []Range { return s.RangesOf(f) }

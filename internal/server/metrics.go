@@ -112,7 +112,7 @@ func (s sink) addRuleset(rs *policy.Ruleset) {
 	for _, zone := range rs.Zones {
 		for family, name := range map[addrset.Family]string{addrset.IPv4: "ipv4", addrset.IPv6: "ipv6"} {
 			s.add("zone_ranges", "Separate address ranges in each zone, after merging neighbours.",
-				float64(len(zone.Members.Spans(family))), "zone", zone.Name, "family", name)
+				float64(len(zone.Members.RangesOf(family))), "zone", zone.Name, "family", name)
 		}
 	}
 }

@@ -67,7 +67,7 @@ func partitionOf(sets []policy.IPSet, family addrset.Family, numbering *membersh
 	var edges edgeQueue
 	size := 1
 	for i := range sets {
-		if ranges := sets[i].Members.Spans(family); len(ranges) > 0 {
+		if ranges := sets[i].Members.RangesOf(family); len(ranges) > 0 {
 			edges = append(edges, &edge{set: i, at: ranges[0].First, ranges: ranges})
 			size += 2 * len(ranges)
 		}
@@ -96,7 +96,7 @@ func partitionOf(sets []policy.IPSet, family addrset.Family, numbering *membersh
 type edge struct {
 	set    int
 	at     addrset.Addr
-	ranges []addrset.Span
+	ranges []addrset.Range
 	stops  bool
 }
 
