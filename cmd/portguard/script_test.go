@@ -64,6 +64,7 @@ func runScripts(t *testing.T, dir string, setup func(*testscript.Env) error) {
 		RequireExplicitExec: true,
 		Cmds:                map[string]func(*testscript.TestScript, bool, []string){"exits": exits},
 		Setup: func(env *testscript.Env) error {
+			env.Vars = append(env.Vars, labtest.RaceOptions)
 			env.Setenv("PORTGUARD_STATE_DIR", filepath.Join(env.WorkDir, "state"))
 			return errors.Join(os.Chmod(filepath.Dir(env.WorkDir), 0o755), os.Chmod(env.WorkDir, 0o755), setup(env))
 		},

@@ -36,7 +36,7 @@ completion zsh zsh/site-functions/_portguard
 completion fish fish/vendor_completions.d/portguard.fish
 install -D -m 644 -t "$tree/lib/systemd/system" deploy/systemd/*.service
 install -D -m 644 -t "$tree/share/portguard" deploy/packages/config.example.yaml deploy/monitoring/{alerts.yaml,dashboard.json}
-install -D -m 644 -t "$tree/share/doc/portguard" docs/*
+install -D -m 644 -t "$tree/share/doc/portguard" docs/* CHANGELOG.md
 cp deploy/packages/{nfpm.yaml,postinstall.sh,preremove.sh} "$stage"
 
 for arch in $ARCHES; do
