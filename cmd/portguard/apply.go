@@ -51,7 +51,7 @@ comes in time, and it is not saved until then. That also works beside the daemon
 	cmd.Flags().BoolVar(&options.Force, "force", false, "apply a policy that would be held")
 	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "give the same answer, and change nothing")
 	cmd.Flags().DurationVar(&options.ConfirmWithin, "confirm-within", 0, "undo the change unless it is confirmed within this `TIME`, such as 60s")
-	addKubeFlags(cmd, &cluster)
+	addMemberFlags(cmd, &cluster)
 	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
 

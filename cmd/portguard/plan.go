@@ -51,7 +51,7 @@ The exit status is 1 if a connection would be cut.`,
 			return cmp.Or(a.show(result, func() { a.printPlan(result) }), noIf(len(result.Cuts) > 0))
 		},
 	}
-	addKubeFlags(cmd, &cluster)
+	addMemberFlags(cmd, &cluster)
 	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
 

@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/agent"
-	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/state"
@@ -45,11 +44,6 @@ func (a *app) withClusterFlag(cmd *cobra.Command) *cobra.Command {
 		return nil
 	}
 	return cmd
-}
-
-func addKubeFlags(cmd *cobra.Command, options *kube.Options) {
-	cmd.Flags().StringVar(&options.Kubeconfig, "kubeconfig", "", "the `FILE` with which to reach Kubernetes (default: the pod's service account)")
-	cmd.Flags().StringVar(&options.NodeName, "node-name", "", "the `NAME` of this machine's Node (default: the host name)")
 }
 
 // choice is a flag that takes one of a policy setting's values.

@@ -41,6 +41,7 @@ func (a *app) commands() []*cobra.Command {
 		a.rollbackCommand(),
 		a.timerCommand(),
 		a.runCommand(),
+		a.controllerCommand(),
 		a.restoreCommand(),
 		a.removeCommand(),
 		a.statusCommand(),

@@ -53,7 +53,7 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 	flags.BoolVar(&options.Kube.Events, "node-events", false, "record each change of readiness as a Kubernetes Event")
 	flags.StringVar(&options.Kube.LiftTaint, "lift-taint", "", "take the taint with this `KEY` off this Node once it is guarded")
 	flags.DurationVar(&options.SummaryInterval, "summary-interval", time.Minute, "the `TIME` between log lines that sum up dropped packets; 0 for none")
-	addKubeFlags(cmd, &options.Kube)
+	addMemberFlags(cmd, &options.Kube)
 	cmd.MarkFlagsRequiredTogether("tls-cert", "tls-key")
 	return a.withClusterFlag(cmd)
 }

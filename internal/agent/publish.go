@@ -43,7 +43,7 @@ func (d *daemon) publish() {
 			now.Facts = d.enforced.Facts
 		}
 	}
-	d.cluster.Report(ruleset, notReady)
+	d.cluster.Report(ruleset, d.host, notReady)
 	d.published.Store(now)
 
 	if server := d.server.Load(); server != nil && now.enforced != before.enforced {

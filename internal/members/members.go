@@ -4,6 +4,7 @@ package members
 import (
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -75,8 +76,10 @@ func Await(ctx context.Context, gather func() Inputs) Inputs {
 
 // SameFacts reports whether two sets of facts say the same.
 func SameFacts(a, b policy.Facts) bool {
-	return a.LabelsKnown == b.LabelsKnown && maps.Equal(a.Labels, b.Labels) &&
-		maps.EqualFunc(a.Zones, b.Zones, slices.Equal) && maps.EqualFunc(a.FromNodes, b.FromNodes, slices.Equal)
+	same := func(a, b map[string][]netip.Prefix) bool { return maps.EqualFunc(a, b, slices.Equal) }
+	return a.LabelsKnown == b.LabelsKnown && maps.Equal(a.Labels, b.Labels) && slices.Equal(a.Unmatched, b.Unmatched) &&
+		a.PodsListed == b.PodsListed && slices.Equal(a.PodAddresses, b.PodAddresses) &&
+		same(a.Zones, b.Zones) && same(a.FromNodes, b.FromNodes) && same(a.FromPods, b.FromPods) && same(a.PodHosts, b.PodHosts)
 }
 
 // Signal is a wake-up that never blocks and does not pile up.

@@ -70,6 +70,9 @@ func (s PodSelector) String() string {
 	return fmt.Sprintf("{namespaces: %q, pods: %q}", s.Namespaces, s.Pods)
 }
 
+// Compare orders selectors by their texts.
+func (s PodSelector) Compare(other PodSelector) int { return cmp.Compare(s.String(), other.String()) }
+
 // RuleSpec is a rule as the file or a profile defines it.
 type RuleSpec struct {
 	Name    string
@@ -113,6 +116,6 @@ func (p *Policy) PodSelectors() []PodSelector {
 			selectors = append(selectors, *z.FromPods)
 		}
 	}
-	slices.SortFunc(selectors, func(a, b PodSelector) int { return cmp.Compare(a.String(), b.String()) })
+	slices.SortFunc(selectors, PodSelector.Compare)
 	return slices.Compact(selectors)
 }

@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/members/kube"
 )
@@ -38,18 +39,23 @@ func TestDaemonFollowsNodesThatJoinMoveAndLeave(t *testing.T) {
 	m.drops(m.Member, kubeletPort)
 }
 
-func TestDaemonGuardsEtcdOnlyWithListedMembers(t *testing.T) {
+func TestDaemonGuardsEtcdFromTheStart(t *testing.T) {
 	m := newMachine(t)
 	m.join()
 	m.start()
-	m.drops(m.Outsider, kubeletPort)
-	m.admits(m.Outsider, etcdPort)
+	m.drops(m.Outsider, etcdPort)
+
+	// A machine that has no Node yet can join from the machines' private range.
+	remove(t, nodesPath, "member")
+	m.drops(m.Member, kubeletPort)
+	m.admits(m.Member, etcdPort)
+	m.setPolicy(`zones: {control-plane: [10.0.0.5]}`)
+	m.drops(m.Member, etcdPort)
 
 	// The listed peer has no Node, as when etcd first forms.
-	remove(t, nodesPath, "member")
 	m.setPolicy(`zones: {control-plane: ["` + strings.Join(addresses(m.Member), `", "`) + `"]}`)
-	m.drops(m.Outsider, etcdPort)
 	m.admits(m.Member, etcdPort)
+	m.drops(m.Outsider, etcdPort)
 
 	// A new etcd member has a Node before it has the role.
 	create(t, nodesPath, node("unlabelled", addresses(m.Outsider)...))
@@ -68,6 +74,69 @@ func TestDaemonUsesNodeLabels(t *testing.T) {
 	patch(t, nodesPath+"/member", `{metadata: {labels: {role: storage}}}`)
 	m.admits(m.Member, 3988)
 	m.drops(m.Outsider, 3988)
+}
+
+func TestDaemonKeepsItsLabelsAndThePodRangesWhenItsNodeIsDeleted(t *testing.T) {
+	m := newMachine(t)
+	m.join()
+	m.setPolicy(`rules: [{name: bastion, ports: [3988], allow: [any], onNodes: role=bastion}, {name: ssh, ports: [3988], allow: [nodes]},
+  {name: data, ports: [9345], allow: [nodes], onNodes: tier=data}]`)
+	patch(t, thisNodePath, `{metadata: {labels: {tier: data}}}`)
+	m.start()
+	m.becomesReady()
+
+	remove(t, nodesPath, thisNode) // the only one with a pod range
+	m.hasGap(kube.NoteNoNode, true)
+	m.hasGap("stale-pod-ranges", true)
+	for range 2 {
+		m.becomesReady()
+		for _, port := range []uint16{kubeletPort, 3988, 9345} {
+			m.drops(m.Outsider, port)
+			m.admits(m.Member, port)
+		}
+		m.admits(m.Pod, kubeletPort)
+		m.stop()
+		m.start()
+		m.hasGap(kube.NoteNoNode, true)
+	}
+}
+
+func TestAddingAProfileOpensNoPortOfAnother(t *testing.T) {
+	const vxlanPort, etcdMetricsPort = 4789, 2381
+	m := newMachine(t)
+	m.openUDP(vxlanPort)
+	labtest.Echo(t, m.Node.Namespace, "tcp", etcdMetricsPort)
+	m.admits(m.Outsider, etcdMetricsPort)
+	m.join()
+	useProfiles := func(profiles string) {
+		m.writePolicy("{version: 1, kubernetes: {enabled: true}, profiles: [" + profiles + "]}")
+	}
+	useProfiles("kubernetes, calico")
+	m.start()
+	m.becomesReady()
+	m.besiege(vxlanPort)
+	for _, profiles := range []string{"kubernetes, calico, docker", "kubernetes, calico, docker, kops"} {
+		reloads, err := m.metric("portguard_reloads_total")
+		labtest.Check(t, err)
+		useProfiles(profiles)
+		m.metricBecomes("portguard_reloads_total", reloads+1)
+		m.drops(m.Outsider, etcdMetricsPort)
+		m.admits(m.Member, etcdMetricsPort)
+	}
+}
+
+func TestDaemonNamesAnIPVersionThatItsNodeLacks(t *testing.T) {
+	m := newMachine(t)
+	create(t, nodesPath, node(thisNode, m.Node.V4.String(), "10.244.1.0/24"))
+	m.start()
+	m.hasGap(kube.NoteUnlisted, true)
+	m.statusShows(m.Node.V6.String())
+	m.setPolicy(`zones: {nodes: ["` + lab.Nodes6 + `"]}`)
+	m.hasGap(kube.NoteUnlisted, false)
+	m.setPolicy("")
+	m.hasGap(kube.NoteUnlisted, true)
+	moveNode(t, thisNode, addresses(m.Node)...)
+	m.hasGap(kube.NoteUnlisted, false)
 }
 
 // The daemon starts as a pod does on a cold cluster: no token yet, nothing behind the API's Service address, no pod range.
@@ -93,7 +162,7 @@ func TestDaemonAuditsUntilTheClusterIsKnown(t *testing.T) {
 	}
 	onlyAudits("serviceaccount/token")
 
-	labtest.Check(t, os.Symlink(api.CAFile, secrets+"/ca.crt"), os.WriteFile(secrets+"/token", []byte(shippedToken), 0o600))
+	labtest.Check(t, os.Symlink(api.CAFile, secrets+"/ca.crt"), os.WriteFile(secrets+"/token", []byte(directToken), 0o600))
 	m.statusShows("10.96.0.1:6443 cannot be reached")
 	labtest.Check(t, control.Address("node", "10.96.0.1/32"))
 	onlyAudits("pod range")

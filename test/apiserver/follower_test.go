@@ -15,7 +15,9 @@ import (
 	"portguard/internal/lab/labtest"
 	"portguard/internal/members"
 	"portguard/internal/members/kube"
+	"portguard/internal/members/kube/publication"
 	"portguard/internal/policy"
+	"portguard/internal/policy/policytest"
 )
 
 // follower is a kube.Cluster under test.
@@ -26,11 +28,11 @@ type follower struct {
 	changed members.Signal
 }
 
-// follow starts a Cluster; by default as thisNode, with the shipped account.
+// follow starts a Cluster; by default as thisNode, with the least rights that its source needs.
 func follow(t *testing.T, options kube.Options) *follower {
 	t.Helper()
 	if options.Kubeconfig == "" {
-		options.Kubeconfig = shippedKubeconfig(t)
+		options.Kubeconfig = kubeconfigOf(t, tokenFor(options.Members))
 	}
 	if options.Dial == nil {
 		options.Dial = control.DialContext
@@ -47,6 +49,23 @@ func follow(t *testing.T, options kube.Options) *follower {
 		}
 	})
 	return f
+}
+
+func tokenFor(source kube.Source) string {
+	if source == kube.Published {
+		return daemonToken
+	}
+	return directToken
+}
+
+// needing returns what a policy with these keys needs.
+func needing(t *testing.T, keys string) kube.Needs {
+	t.Helper()
+	return kube.NeedsOf(policytest.MustParse(t, followingPolicy+", "+keys+"}", nil))
+}
+
+func fromNodes(selectors ...string) kube.Needs {
+	return kube.Needs{Selectors: publication.Selectors{FromNodes: selectors}}
 }
 
 func (f *follower) log() string {
@@ -78,13 +97,24 @@ func prefixes(entries ...string) []netip.Prefix {
 	return list
 }
 
-// membersOf looks up a well-known zone or a selector.
+// The names under which membersOf knows the other lists: podAddresses, and hostsOf before a PodSelector's text.
+const podAddresses, hostsOf = "pod addresses", "hosts of "
+
+// membersOf looks up a well-known zone, or a selector by its text.
 func membersOf(facts policy.Facts, name string) ([]netip.Prefix, bool) {
-	if list, known := facts.Zones[name]; known {
-		return list, true
+	if name == podAddresses {
+		return facts.PodAddresses, facts.PodsListed
 	}
-	list, known := facts.FromNodes[name]
-	return list, known
+	if selector, found := strings.CutPrefix(name, hostsOf); found {
+		list, known := facts.PodHosts[selector]
+		return list, known
+	}
+	for _, lists := range []map[string][]netip.Prefix{facts.Zones, facts.FromNodes, facts.FromPods} {
+		if list, known := lists[name]; known {
+			return list, true
+		}
+	}
+	return nil, false
 }
 
 func (f *follower) check(name string, want []string) error {

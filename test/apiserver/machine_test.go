@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -23,6 +24,8 @@ import (
 const (
 	kubeletPort = 10250
 	etcdPort    = 2380
+	// overlayPort is a UDP port that only nodes may reach.
+	overlayPort = 8472
 	// dropWait is how long silence must last to count as a drop.
 	dropWait = 300 * time.Millisecond
 
@@ -46,7 +49,7 @@ func newMachine(t testing.TB) *machine {
 	m := &machine{Topology: labtest.Topology(t), t: t, dir: t.TempDir()}
 	m.env = []string{
 		"PORTGUARD_CONFIG=" + m.path("config.yaml"), "PORTGUARD_STATE_DIR=" + m.path("state"), "PORTGUARD_BPFFS=" + labtest.BPFFS(t),
-		"PORTGUARD_NODE_NAME=" + thisNode, "PORTGUARD_KUBECONFIG=" + shippedKubeconfig(t),
+		"PORTGUARD_NODE_NAME=" + thisNode, "PORTGUARD_KUBECONFIG=" + kubeconfigOf(t, directToken),
 	}
 	labtest.Check(t, lab.Veth(m.Node.Namespace, "eth1", control, "node"))
 	t.Cleanup(func() {
@@ -70,8 +73,10 @@ func (m *machine) log() string {
 }
 
 // setPolicy writes followingPolicy with more keys.
-func (m *machine) setPolicy(more string) {
-	labtest.Check(m.t, os.WriteFile(m.path("new"), []byte(followingPolicy+", "+more+"}\n"), 0o600), os.Rename(m.path("new"), m.path("config.yaml")))
+func (m *machine) setPolicy(more string) { m.writePolicy(followingPolicy + ", " + more + "}\n") }
+
+func (m *machine) writePolicy(text string) {
+	labtest.Check(m.t, os.WriteFile(m.path("new"), []byte(text), 0o600), os.Rename(m.path("new"), m.path("config.yaml")))
 }
 
 func (m *machine) command(args ...string) *exec.Cmd {
@@ -80,7 +85,12 @@ func (m *machine) command(args ...string) *exec.Cmd {
 	return cmd
 }
 
-func (m *machine) start() { m.startAs(m.command("run")) }
+func (m *machine) start(flags ...string) { m.startAs(m.command(append([]string{"run"}, flags...)...)) }
+
+// subscribe has later commands take published members, with no right to anything else.
+func (m *machine) subscribe() {
+	m.env = append(m.env, "PORTGUARD_MEMBERS=published", "PORTGUARD_KUBECONFIG="+kubeconfigOf(m.t, daemonToken))
+}
 
 func (m *machine) startAs(cmd *exec.Cmd) {
 	log := labtest.Keep(m.t, func() (*os.File, error) {
@@ -110,6 +120,62 @@ func (m *machine) statusShows(phrase string) {
 		}
 		return nil
 	})
+}
+
+// hasGap waits until `status` lists the gap, or does not.
+func (m *machine) hasGap(name string, want bool) {
+	m.t.Helper()
+	labtest.Eventually(m.t, func() error {
+		output, _ := m.portguard("status", "-o", "json")
+		return equal("the gap "+name+" in "+output, strings.Contains(output, `"name": "`+name+`"`), want)
+	})
+}
+
+// expect runs a command, and checks its exit status and that it prints the phrase.
+func (m *machine) expect(status int, phrase string, args ...string) {
+	m.t.Helper()
+	output, err := m.portguard(args...)
+	if exit, failed := errors.AsType[*exec.ExitError](err); failed && exit.ExitCode() == status {
+		err = nil
+	} else if err == nil && status != 0 {
+		err = errors.New("it succeeded")
+	}
+	if err != nil || !strings.Contains(output, phrase) {
+		m.t.Fatalf("%s: want status %d and %q, got %v:\n%s", args, status, phrase, err, output)
+	}
+}
+
+// besiege has the outsider and the member send datagrams to a port that is for nodes, until the test ends.
+// The test fails if the outsider is ever answered, or one datagram of the member's is not.
+func (m *machine) besiege(port uint16) {
+	var siege sync.WaitGroup
+	m.t.Cleanup(siege.Wait)
+	for _, address := range m.Node.Addrs() {
+		to := netip.AddrPortFrom(address, port)
+		repeat := func(check func() error) {
+			siege.Go(func() {
+				for ; m.t.Context().Err() == nil; time.Sleep(10 * time.Millisecond) {
+					if err := check(); err != nil {
+						m.t.Error(err)
+						return
+					}
+				}
+			})
+		}
+		repeat(func() error { return m.Member.Reach("udp", to, lab.Patience) })
+		repeat(func() error {
+			return equal("the outsider reaches "+to.String(), m.Outsider.Reach("udp", to, 50*time.Millisecond) == nil, false)
+		})
+	}
+}
+
+// openUDP serves a port, and shows that the outsider reaches it while nothing guards it.
+func (m *machine) openUDP(port uint16) {
+	m.t.Helper()
+	labtest.Echo(m.t, m.Node.Namespace, "udp", port)
+	for _, address := range m.Node.Addrs() {
+		labtest.Check(m.t, m.Outsider.Reach("udp", netip.AddrPortFrom(address, port), lab.Patience))
+	}
 }
 
 func (m *machine) metric(name string) (float64, error) {

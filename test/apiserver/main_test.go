@@ -25,14 +25,16 @@ import (
 const (
 	apiAddress = "192.0.2.1"
 	thisNode   = "node1"
+	// directAccount is for daemons in direct mode, which need the controller's ClusterRole.
+	directAccount = "direct"
 )
 
 var (
 	control         *lab.Namespace
 	api             *controlplane.ControlPlane
 	adminKubeconfig string
-	// shippedToken is that of the shipped service account.
-	shippedToken string
+	// The tokens of the daemons' and the controller's accounts, and of directAccount.
+	daemonToken, controllerToken, directToken string
 )
 
 func TestMain(m *testing.M) {
@@ -65,14 +67,29 @@ func withControlPlane(run func() int) error {
 	if adminKubeconfig, err = api.Kubeconfig("tester", "system:masters"); err != nil {
 		return err
 	}
-	if _, err := kubectl("apply", "--validate=false", "-f", "../../deploy/kubernetes/portguard.yaml"); err != nil {
-		return err
-	}
-	if shippedToken, err = kubectl("create", "token", "portguard", "--namespace=kube-system", "--duration=2h"); err != nil {
+	if err := makeAccounts(); err != nil {
 		return err
 	}
 	if run() != 0 {
 		return errors.New("tests failed")
+	}
+	return nil
+}
+
+func makeAccounts() (err error) {
+	for _, args := range [][]string{
+		{"apply", "--validate=false", "-f", "testdata/rbac.yaml"},
+		{"create", "serviceaccount", directAccount, "--namespace=kube-system"},
+		{"create", "clusterrolebinding", directAccount, "--clusterrole=portguard-controller", "--serviceaccount=kube-system:" + directAccount},
+	} {
+		if _, err := kubectl(args...); err != nil {
+			return err
+		}
+	}
+	for account, token := range map[string]*string{"portguard": &daemonToken, "portguard-controller": &controllerToken, directAccount: &directToken} {
+		if *token, err = kubectl("create", "token", account, "--namespace=kube-system", "--duration=2h"); err != nil {
+			return err
+		}
 	}
 	return nil
 }
@@ -97,9 +114,9 @@ func writeKubeconfig(t testing.TB, path, token string) string {
 	return path
 }
 
-func shippedKubeconfig(t testing.TB) string {
+func kubeconfigOf(t testing.TB, token string) string {
 	t.Helper()
-	return writeKubeconfig(t, filepath.Join(t.TempDir(), "kubeconfig"), shippedToken)
+	return writeKubeconfig(t, filepath.Join(t.TempDir(), "kubeconfig"), token)
 }
 
 // stopAPI kills the API server, and returns what starts it again. The end of the test does so at the latest.

@@ -20,15 +20,17 @@ import (
 
 // Where objects live.
 const (
-	nodesPath   = "/api/v1/nodes"
-	podsPath    = "/api/v1/namespaces/default/pods"
-	eventsPath  = "/api/v1/namespaces/default/events"
-	slicesPath  = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
-	rbacPath    = "/apis/rbac.authorization.k8s.io/v1"
-	crdsPath    = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-	calicoPath  = "/apis/crd.projectcalico.org/v1/ippools"
-	ciliumPath  = "/apis/cilium.io/v2/ciliumnodes"
-	servicePath = "/apis/networking.k8s.io/v1/servicecidrs"
+	nodesPath      = "/api/v1/nodes"
+	podsPath       = "/api/v1/namespaces/default/pods"
+	eventsPath     = "/api/v1/namespaces/default/events"
+	slicesPath     = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
+	rbacPath       = "/apis/rbac.authorization.k8s.io/v1"
+	crdsPath       = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+	calicoPath     = "/apis/crd.projectcalico.org/v1/ippools"
+	calicoV3Path   = "/apis/projectcalico.org/v3/ippools"
+	namespacesPath = "/api/v1/namespaces"
+	ciliumPath     = "/apis/cilium.io/v2/ciliumnodes"
+	servicePath    = "/apis/networking.k8s.io/v1/servicecidrs"
 )
 
 // send makes a request whose body is YAML text, or a value to marshal.
@@ -105,6 +107,32 @@ func labelled(n *corev1.Node, key, value string) *corev1.Node {
 func moveNode(t testing.TB, name string, addresses ...string) {
 	t.Helper()
 	patch(t, nodesPath+"/"+name+"/status", map[string]any{"status": map[string]any{"addresses": node(name, addresses...).Status.Addresses}})
+}
+
+// runPod makes a pod in the default namespace, or as NAMESPACE/NAME. Its spec has more keys, and its labels are a YAML mapping.
+func runPod(t testing.TB, name, labels, spec string, ips ...string) (path string) {
+	t.Helper()
+	collection := podsPath
+	if namespace, rest, found := strings.Cut(name, "/"); found {
+		collection, name = namespacesPath+"/"+namespace+"/pods", rest
+	}
+	create(t, collection, fmt.Sprintf(`{metadata: {name: %s, labels: %s}, spec: {%s, containers: [{name: c, image: none}]}}`, name, labels, spec))
+	patch(t, collection+"/"+name+"/status", running(ips...))
+	return collection + "/" + name
+}
+
+func running(ips ...string) map[string]any {
+	status := corev1.PodStatus{Phase: corev1.PodRunning}
+	for _, ip := range ips {
+		status.PodIPs = append(status.PodIPs, corev1.PodIP{IP: ip})
+		status.PodIP = ips[0]
+	}
+	return map[string]any{"status": status}
+}
+
+func finishPod(t testing.TB, path string) {
+	t.Helper()
+	patch(t, path+"/status", `{status: {phase: Succeeded}}`)
 }
 
 // heartbeat changes a Node's status as a kubelet does when nothing has happened.

@@ -165,6 +165,7 @@ func TestAPartialListAddsMembersAndRemovesNone(t *testing.T) {
 
 func TestAForbiddenListHoldsOnlyItsOwnZones(t *testing.T) {
 	create(t, nodesPath, node(thisNode, "10.0.0.5", "10.244.1.0/24"))
+	define(t, calicoPath, "IPPool")
 	kubeconfig, err := api.Kubeconfig("limited")
 	labtest.Check(t, err)
 	grant(t, "limited", "all-but-calico", `[{apiGroups: ["", discovery.k8s.io, networking.k8s.io, cilium.io], resources: ["*"], verbs: [list, watch]}]`)
@@ -177,7 +178,7 @@ func TestAForbiddenListHoldsOnlyItsOwnZones(t *testing.T) {
 	fresh.doesNotKnow(policy.ZonePods)
 
 	grant(t, "limited", "calico", `[{apiGroups: [crd.projectcalico.org], resources: [ippools], verbs: [list, watch]}]`)
-	f.gets(policy.ZonePods, "10.244.1.0/24")
+	f.gets(policy.ZonePods, "10.244.1.0/24") // with no right to Calico's other group, which is not served
 	f.saysNothing()
 }
 
@@ -192,7 +193,7 @@ func TestAKubeconfigMayComeLateAndBeRenewed(t *testing.T) {
 	f.says(kube.NoteAPI, "cannot list nodes", "renew the token")
 	f.has(policy.ZoneNodes, "10.0.0.5", "10.0.0.66")
 
-	writeKubeconfig(t, path, shippedToken)
+	writeKubeconfig(t, path, directToken)
 	f.gets(policy.ZoneNodes, "10.0.0.5", apiAddress)
 	f.saysNothing()
 }

@@ -29,9 +29,7 @@ const (
 	beats      = 1000
 	joins      = 41
 	watchers   = 200
-	// overlayPort is a UDP port that only nodes may reach. Datagrams time an opening more finely than SYNs, which back off.
-	overlayPort = 8472
-	openPort    = 7
+	openPort   = 7
 )
 
 // BenchmarkScale runs the real daemon against 5,000 Nodes. It ignores b.N.
@@ -191,7 +189,7 @@ func measureAPIServer(b *testing.B) {
 
 func openWatch(ctx context.Context, b *testing.B, from string) io.ReadCloser {
 	client, err := rest.HTTPClientFor(&rest.Config{
-		Host: api.URL(), BearerToken: shippedToken, TLSClientConfig: rest.TLSClientConfig{CAFile: api.CAFile}, Dial: control.DialContext,
+		Host: api.URL(), BearerToken: directToken, TLSClientConfig: rest.TLSClientConfig{CAFile: api.CAFile}, Dial: control.DialContext,
 	})
 	labtest.Check(b, err)
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, api.URL()+nodesPath+"?watch=true&resourceVersion="+from, nil)

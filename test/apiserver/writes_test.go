@@ -24,7 +24,7 @@ const (
 )
 
 func allowWrites(t *testing.T) {
-	grant(t, "system:serviceaccount:kube-system:portguard", "writes", `[
+	grant(t, "system:serviceaccount:kube-system:"+directAccount, "writes", `[
   {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}, {apiGroups: [""], resources: [events], verbs: [create]}]`)
 	t.Cleanup(func() { must(t, http.MethodDelete, eventsPath, nil) })
 }
@@ -105,4 +105,34 @@ func TestLiftingATaintKeepsThoseOfOtherWriters(t *testing.T) {
 
 	labtest.Eventually(t, func() error { return equal("the Node", written(t), "Ready=True taint:late taint:other") })
 	f.saysNothing()
+}
+
+// The account may see its own Node and nothing else, so any other request would be a gap.
+func TestTheConditionTellsTheModeEvenWithKubernetesOff(t *testing.T) {
+	createTaintedNode(t)
+	grant(t, "own-node", "own-node", `[{apiGroups: [""], resources: [nodes, nodes/status], resourceNames: [`+thisNode+`], verbs: [list, watch, patch]}]`)
+	kubeconfig, err := api.Kubeconfig("own-node")
+	labtest.Check(t, err)
+	m := newMachine(t)
+	setMode := func(mode string) {
+		m.writePolicy("{version: 1, mode: " + mode + ", profiles: [kubernetes], zones: {cluster: [10.0.0.0/24]}}")
+	}
+	setMode("enforce")
+	m.start("--kubeconfig", kubeconfig, "--node-condition", "--lift-taint", startupTaint)
+	for _, step := range []struct{ mode, want string }{
+		{"enforce", "True PortguardReady"}, {"audit", "True PortguardAuditing"}, {"disabled", "False PortguardDisabled"},
+	} {
+		setMode(step.mode)
+		labtest.Eventually(t, func() error {
+			var got string
+			for _, condition := range read[corev1.Node](t, thisNodePath).Status.Conditions {
+				if condition.Type == kube.ConditionType {
+					got = fmt.Sprint(condition.Status, " ", condition.Reason)
+				}
+			}
+			return equal("the condition", got, step.want)
+		})
+		m.hasGap(kube.NoteAPI, false)
+	}
+	labtest.Eventually(t, func() error { return equal("the Node", written(t), "PortguardReady=False Ready=True taint:other") })
 }

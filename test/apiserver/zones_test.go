@@ -4,13 +4,11 @@ package apiserver
 
 import (
 	"fmt"
-	"net/http"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
-	"portguard/internal/addrset"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/members/kube"
@@ -32,7 +30,7 @@ func TestZonesOfADualStackMultiHomedCluster(t *testing.T) {
 	create(t, slicesPath, `{metadata: {name: impostor, labels: {kubernetes.io/service-name: kubernetes}},
   addressType: IPv4, endpoints: [{addresses: [203.0.113.9]}]}`)
 
-	f := follow(t, kube.Options{Selectors: []string{"role=storage", "role=none"}}).synced()
+	f := follow(t, kube.Options{Needs: fromNodes("role=storage", "role=none")}).synced()
 	own := []string{"10.0.0.5", "10.1.0.5", "fd00::5", "198.51.100.5"}
 	f.gets(policy.ZoneNodes, append(own, "10.0.0.2", "10.0.0.3", "10.0.0.7", "fd00::7", apiAddress)...)
 	f.has(policy.ZoneControlPlane, "10.0.0.2", "10.0.0.3", apiAddress)
@@ -40,10 +38,11 @@ func TestZonesOfADualStackMultiHomedCluster(t *testing.T) {
 	f.gets(policy.ZoneServices, controlplane.ServiceCIDR)
 	f.has("role=storage", own...)
 	f.has("role=none")
+	labtest.Check(t, equal("unmatched", fmt.Sprint(f.Facts().Unmatched), "[role=none]"))
 	labtest.Check(t, equal("labels", fmt.Sprint(f.Facts().LabelsKnown, f.Facts().Labels), "true map[role:storage]"))
 	f.saysNothing()
 
-	f.SetSelectors([]string{"!role," + controlPlaneRole})
+	f.SetNeeds(fromNodes("!role," + controlPlaneRole))
 	f.has("!role,"+controlPlaneRole, "10.0.0.2")
 	f.doesNotKnow("role=storage")
 
@@ -54,7 +53,7 @@ func TestZonesOfADualStackMultiHomedCluster(t *testing.T) {
 }
 
 func TestChangesAndDeletionsRevoke(t *testing.T) {
-	f := follow(t, kube.Options{Selectors: []string{"role=storage"}}).synced()
+	f := follow(t, kube.Options{Needs: fromNodes("role=storage")}).synced()
 	f.has(policy.ZonePods)
 	f.says(kube.NoteNoNode, thisNode, "--node-name")
 
@@ -67,12 +66,12 @@ func TestChangesAndDeletionsRevoke(t *testing.T) {
 	patch(t, nodesPath+"/"+thisNode, `{metadata: {labels: {role: web, `+controlPlaneRole+`: ""}}}`)
 	f.gets("role=storage")
 	f.has(policy.ZoneControlPlane, "10.0.1.7", apiAddress)
-	labtest.Check(t, equal("this node's role", f.Facts().Labels["role"], "web"))
+	labtest.Eventually(t, func() error { return equal("this node's role", f.Facts().Labels["role"], "web") })
 
 	remove(t, nodesPath, thisNode)
 	f.gets(policy.ZoneNodes, apiAddress)
 	f.has(policy.ZonePods)
-	labtest.Check(t, equal("labels known", f.Facts().LabelsKnown, false))
+	labtest.Eventually(t, func() error { return equal("labels known", f.Facts().LabelsKnown, false) })
 }
 
 func TestOnlyChangesOfMembersWake(t *testing.T) {
@@ -146,21 +145,19 @@ func TestCustomResourcesCountWhenTheyAppearLater(t *testing.T) {
 	f.gets(policy.ZoneNodes, apiAddress)
 }
 
-func TestAPodOutsideThePodsZoneIsReported(t *testing.T) {
-	create(t, nodesPath, node(thisNode, "10.0.0.5", "10.244.1.0/24"))
-	f := follow(t, kube.Options{}).synced()
-	runPod := func(name, spec, phase, ip string) {
-		create(t, podsPath, fmt.Sprintf(`{metadata: {name: %s}, spec: {%s, containers: [{name: c, image: none}]}}`, name, spec))
-		must(t, http.MethodPatch, podsPath+"/"+name+"/status", fmt.Sprintf(`{status: {phase: %s, podIP: %s, podIPs: [{ip: %[2]s}]}}`, phase, ip))
+func TestCalicosNewerGroupAndItsDisabledPools(t *testing.T) {
+	create(t, nodesPath, node(thisNode, "10.0.0.5"))
+	define(t, calicoV3Path, "IPPool")
+	for name, spec := range map[string]string{"old": `{cidr: 192.168.0.0/16}`, "new": `{cidr: 10.8.0.0/16}`, "outside": `{cidr: 172.16.0.0/12, disabled: true}`} {
+		create(t, calicoV3Path, fmt.Sprintf(`{apiVersion: projectcalico.org/v3, kind: IPPool, metadata: {name: %s}, spec: %s}`, name, spec))
 	}
-	here := "nodeName: " + thisNode
-	runPod("inside", here, "Running", "10.244.1.7")
-	runPod("on-the-host", here+", hostNetwork: true", "Running", "10.0.0.5")
-	runPod("finished", here, "Succeeded", "172.16.1.1")
-	runPod("elsewhere", "nodeName: other", "Running", "172.16.2.1")
-	runPod("stray", here, "Running", "172.16.3.7")
-	f.says(kube.NotePodsOutside, "pods: default/stray (172.16.3.7); add", `zones: {pods: ["172.16.3.0/24"]}`)
+	before := follow(t, kube.Options{}).synced()
+	before.has(policy.ZonePods, "192.168.0.0/16", "10.8.0.0/16")
 
-	f.SetPodZone(addrset.Of(prefixes("172.16.3.0/24")...))
-	f.saysNothing()
+	// The first step of a migration. One follower knew the pool before, and the other sees a pod in it.
+	patch(t, calicoV3Path+"/old", `{spec: {disabled: true}}`)
+	patch(t, calicoV3Path+"/new", `{spec: {cidr: 10.9.0.0/16}}`)
+	before.gets(policy.ZonePods, "192.168.0.0/16", "10.9.0.0/16")
+	runPod(t, "not-moved-yet", "{}", "nodeName: other", "192.168.3.3")
+	follow(t, kube.Options{}).synced().has(policy.ZonePods, "192.168.0.0/16", "10.9.0.0/16")
 }

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"portguard/internal/members/kube/publication"
 )
 
 // width is the shortest prefix length that is believed, for each IP version.
@@ -14,7 +16,7 @@ var (
 	// perNode bounds the ranges in objects that a node itself can write.
 	perNode = width{v4: 16, v6: 48}
 	// clusterWide bounds those that only an administrator can.
-	clusterWide = width{v4: 8, v6: 32}
+	clusterWide = width{v4: publication.WidestIPv4, v6: publication.WidestIPv6}
 )
 
 // Bounds on one object, so that many small entries do not add up to an absurd one.
@@ -44,15 +46,19 @@ func (r *record) addAddresses(list string) {
 		if text = strings.TrimSpace(text); text == "" {
 			continue
 		}
-		host, _, _ := strings.Cut(text, "/")
-		ip, err := netip.ParseAddr(host)
-		if err != nil {
-			r.refuse(text, "not an address")
-			continue
-		}
-		ip = ip.Unmap()
-		r.admit(&r.addresses, maxAddresses, netip.PrefixFrom(ip, ip.BitLen()), text)
+		r.admitAddress(&r.addresses, text)
 	}
+}
+
+func (r *record) admitAddress(list *[]netip.Prefix, text string) {
+	host, _, _ := strings.Cut(text, "/")
+	ip, err := netip.ParseAddr(host)
+	if err != nil {
+		r.refuse(text, "not an address")
+		return
+	}
+	ip = ip.Unmap()
+	r.admit(list, maxAddresses, netip.PrefixFrom(ip, ip.BitLen()), text)
 }
 
 // addRanges admits each CIDR that is no wider than widest.
@@ -89,7 +95,7 @@ func (r *record) admit(list *[]netip.Prefix, limit int, prefix netip.Prefix, tex
 	}
 	switch i, present := slices.BinarySearchFunc(*list, prefix, netip.Prefix.Compare); {
 	case present:
-	case len(*list) == limit:
+	case len(*list) >= limit:
 		r.refuse(text, fmt.Sprintf("more than %d entries", limit))
 	default:
 		*list = slices.Insert(*list, i, prefix)

@@ -1,69 +1,47 @@
 // Package kube follows the Kubernetes API and reduces it to policy.Facts: the members of the
-// well-known zones, and this node's labels. On request it also reports back on the Node.
+// zones, and this node's labels. On request it also reports back on the Node.
+//
+// Mirrors keep a view of the objects. A census of the members is taken from that view, or read from the
+// controller's publication of its own census. Facts are the census, made up with what was known wherever it is incomplete.
 package kube
 
 import (
 	"context"
-	"fmt"
-	"log/slog"
-	"net"
-	"os"
+	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
-	"portguard/internal/addrset"
+	"portguard/internal/host"
 	"portguard/internal/members"
 	"portguard/internal/policy"
 )
 
-// Options says how to reach the API, and what to write there.
-type Options struct {
-	// Kubeconfig is a path; empty means the pod's service account.
-	Kubeconfig string
-	// NodeName names this machine's Node; empty means the host name in lower case, as for the kubelet.
-	NodeName string
-	// Saved holds the members that count until the API has given complete lists.
-	Saved policy.Facts
-	// Selectors holds the policy's fromNodes texts.
-	Selectors []string
-
-	// NodeCondition keeps the condition PortguardReady on the Node.
-	NodeCondition bool
-	// Events records each change of readiness as an Event.
-	Events bool
-	// LiftTaint is the key of a taint to take off the Node when it is ready.
-	LiftTaint string
-
-	// Wake is raised after Facts or Notes has changed. It may be nil.
-	Wake members.Signal
-	// Logger defaults to slog.Default.
-	Logger *slog.Logger
-	// Dial opens connections to the API; nil means in the process's own network namespace.
-	Dial func(ctx context.Context, network, address string) (net.Conn, error)
-}
-
 // Cluster is a live view of the cluster. Its methods are safe for concurrent use and never wait for the API.
 type Cluster struct {
-	nodeName string
-	logger   *slog.Logger
+	options  Options
 	api      *connection
 	reporter *reporter
 	problems *problems
-	stirred  members.Signal // something was heard from the API
-	changed  members.Signal
-	noted    members.Signal // notes has changed
+	// startMirror fills a store until stop is called.
+	startMirror func(store) (stop context.CancelFunc)
+	stirred     members.Signal // something was heard from the API
+	noted       members.Signal // notes has changed
+	// recheck fires when the passing of time changes what the publication is worth.
+	recheck *time.Timer
 
-	mu        sync.Mutex
-	view      view
-	stale     bool // the view has changed since facts was derived
-	synced    bool
-	saved     policy.Facts
-	selectors []string
-	podZone   addrset.Set
-	facts     policy.Facts
-	notes     []Note
+	mu           sync.Mutex
+	needs        Needs
+	links        []host.Interface
+	view         view
+	stale        bool // the view or the needs have changed since the census
+	subscription subscription
+	census       *census
+	// held holds the last known members of each list.
+	held   map[string][]netip.Prefix
+	facts  policy.Facts
+	synced bool
+	notes  []Note
 }
 
 // Start follows the API until ctx ends. It does not wait for the API, and a
@@ -73,10 +51,13 @@ func Start(ctx context.Context, options Options) (*Cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	ctx = routeKlog(ctx, c.logger)
-	for kind := range kinds {
-		go newMirror(c, kind).run(ctx)
+	ctx = RouteKlog(ctx, c.options.Logger)
+	c.startMirror = func(s store) context.CancelFunc {
+		ctx, stop := context.WithCancel(ctx)
+		go newMirror(s).run(ctx)
+		return stop
 	}
+	c.update(func() {})
 	go c.reporter.run(ctx)
 	go c.logNotes(ctx)
 	go c.run(ctx)
@@ -84,31 +65,20 @@ func Start(ctx context.Context, options Options) (*Cluster, error) {
 }
 
 func newCluster(options Options) (_ *Cluster, err error) {
-	if options.Logger == nil {
-		options.Logger = slog.Default()
-	}
-	if options.NodeName == "" {
-		if options.NodeName, err = os.Hostname(); err != nil {
-			return nil, fmt.Errorf("find this node's name: %w; set --node-name", err)
-		}
-	}
 	c := &Cluster{
-		nodeName:  strings.ToLower(strings.TrimSpace(options.NodeName)),
-		logger:    options.Logger,
-		stirred:   members.NewSignal(),
-		changed:   options.Wake,
-		noted:     members.NewSignal(),
-		view:      newView(),
-		saved:     options.Saved,
-		selectors: slices.Clone(options.Selectors),
+		stirred: members.NewSignal(), noted: members.NewSignal(),
+		needs: options.Needs, stale: true, census: new(census), held: listsIn(options.Saved), facts: options.Saved,
 	}
-	c.problems = &problems{notes: map[string]Note{}, changed: c.stirred}
-	c.api = &connection{kubeconfig: options.Kubeconfig, dial: options.Dial, problems: c.problems}
-	if c.reporter, err = newReporter(c, options); err != nil {
+	options.Saved = policy.Facts{} // so that it can be freed
+	if c.options, err = options.WithDefaults(); err != nil {
 		return nil, err
 	}
-	c.facts = c.deriveFacts()
-	return c, nil
+	c.problems = &problems{notes: map[string]Note{}, changed: c.stirred}
+	c.api = &connection{options: &c.options, problems: c.problems}
+	c.recheck = time.AfterFunc(time.Hour, func() { c.update(func() { c.stale = true }) })
+	c.recheck.Stop()
+	c.reporter, err = newReporter(c, options)
+	return c, err
 }
 
 // Facts returns what is known now. Callers must not change it.
@@ -125,62 +95,88 @@ func (c *Cluster) Notes() []Note {
 	return c.notes
 }
 
-// SetSelectors replaces the fromNodes texts. Facts reflects them when it returns.
-func (c *Cluster) SetSelectors(selectors []string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !slices.Equal(c.selectors, selectors) {
-		c.selectors, c.stale = slices.Clone(selectors), true
-		c.refresh()
-	}
-}
-
-// SetPodZone gives the zone `pods` as compiled, so that a pod that the policy file covers is not reported.
-func (c *Cluster) SetPodZone(members addrset.Set) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.podZone.Equal(members) {
-		c.podZone = members
-		c.refresh()
-	}
-}
-
-// Synced reports whether Facts rests on a complete list of every origin.
+// Synced reports whether Facts rests on a complete answer to all that is needed.
 func (c *Cluster) Synced() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.synced
 }
 
-// run publishes a change at once, then rests, so that a burst of changes takes a bounded share of a core.
+// SetNeeds replaces what is needed. Facts reflects that when it returns.
+func (c *Cluster) SetNeeds(needs Needs) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.needs.equal(&needs) {
+		c.needs, c.stale = needs, true
+		c.refresh()
+	}
+}
+
+// SetLinks gives this node's interfaces, to be held against its Node.
+func (c *Cluster) SetLinks(links []host.Interface) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.links = links
+	c.stirred.Raise()
+}
+
+// run takes in a change at once, then rests, so that a burst of changes takes a bounded share of a core.
 func (c *Cluster) run(ctx context.Context) {
 	const restPerWork = 4
+	defer c.recheck.Stop()
 	for c.stirred.Wait(ctx) {
-		c.mu.Lock()
 		began := time.Now()
-		c.refresh()
-		c.mu.Unlock()
+		c.update(func() {})
 		sleep(ctx, restPerWork*time.Since(began))
 	}
 }
 
-// refresh brings facts and notes in step with the view. The caller holds mu.
+func (c *Cluster) update(change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change()
+	c.refresh()
+}
+
+// refresh brings the mirrors, the facts and the notes in step with the view. The caller holds mu.
 func (c *Cluster) refresh() {
+	changed := c.options.Publishing
 	if c.stale {
 		c.stale = false
-		if facts := c.deriveFacts(); !members.SameFacts(facts, c.facts) {
-			c.facts = facts
-			c.changed.Raise()
+		c.adjustMirrors()
+		switch {
+		case c.needs.OwnNodeOnly:
+			c.census = new(census)
+		case c.options.Members == Published:
+			c.census = c.readPublication(time.Now())
+		default:
+			c.census = c.takeCensus()
+		}
+		if !c.options.Publishing {
+			facts, synced := c.deriveFacts()
+			changed = synced != c.synced || !members.SameFacts(facts, c.facts)
+			c.facts, c.synced = facts, synced
 		}
 	}
 	if notes := c.deriveNotes(); !slices.Equal(notes, c.notes) {
-		c.notes = notes
+		c.notes, changed = notes, true
 		c.noted.Raise()
-		c.changed.Raise()
 	}
-	if !c.synced && c.view.complete(zoneKinds...) {
-		c.synced, c.saved = true, policy.Facts{} // never consulted again
-		c.changed.Raise()
+	if changed {
+		c.options.Wake.Raise()
+	}
+}
+
+func (c *Cluster) adjustMirrors() {
+	for k := range kinds {
+		switch follows := c.follows(k); {
+		case follows && c.view[k] == nil:
+			c.view[k] = &shelf{records: map[string]*record{}}
+			c.view[k].stop = c.startMirror(store{c, k, c.view[k]})
+		case !follows && c.view[k] != nil:
+			c.view[k].stop()
+			c.view[k] = nil
+		}
 	}
 }
 

@@ -18,23 +18,26 @@ import (
 
 // The tests with a real API server are in test/apiserver. These cover orders of events that it cannot be made to keep.
 
-func offline(t *testing.T, saved policy.Facts) *Cluster {
+func offline(t *testing.T, options Options) *Cluster {
 	t.Helper()
-	c, err := newCluster(Options{NodeName: "Node1", Saved: saved, Logger: slog.New(slog.DiscardHandler)})
+	options.NodeName, options.Logger = "Node1", slog.New(slog.DiscardHandler)
+	c, err := newCluster(options)
 	if err != nil {
 		t.Fatal(err)
 	}
+	c.startMirror = func(store) context.CancelFunc { return func() {} }
+	c.refresh()
 	return c
 }
 
-// list gives the cluster a complete list of one kind.
-func list(t *testing.T, c *Cluster, k kind, objects ...string) {
+// give hands the cluster a complete list of one kind.
+func give(t *testing.T, c *Cluster, k kind, objects ...string) {
 	t.Helper()
 	var records []any
 	for _, object := range objects {
-		records = append(records, store{c, k}.put(decode(t, k, object)))
+		records = append(records, store{c, k, c.view[k]}.put(decode(t, k, object)))
 	}
-	if err := (store{c, k}).Replace(records, ""); err != nil {
+	if err := (store{c, k, c.view[k]}).Replace(records, ""); err != nil {
 		t.Fatal(err)
 	}
 	c.refresh()
@@ -66,36 +69,40 @@ func TestAZoneWaitsForItsLastOrigin(t *testing.T) {
 		{"saved", map[string][]netip.Prefix{policy.ZonePods: {netip.MustParsePrefix("10.9.0.0/16")}}, "10.9.0.0/16 10.244.1.0/24"},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			c := offline(t, policy.Facts{Zones: test.saved})
-			list(t, c, nodes, fmt.Sprintf(sampleNode, 0))
-			list(t, c, ciliumNodes)
+			c := offline(t, Options{Saved: policy.Facts{Zones: test.saved}})
+			give(t, c, nodes, fmt.Sprintf(sampleNode, 0))
+			give(t, c, ciliumNodes)
 			expectZone(t, c.Facts(), policy.ZonePods, test.before)
 			expectZone(t, c.Facts(), policy.ZoneNodes, "unknown")
 
-			list(t, c, calicoPools)
+			for _, k := range []kind{calicoPools, calicoV3Pools, localPods} {
+				give(t, c, k)
+				expectZone(t, c.Facts(), policy.ZonePods, test.before)
+			}
+			give(t, c, sampledPods)
 			expectZone(t, c.Facts(), policy.ZonePods, "10.244.1.0/24")
-			list(t, c, apiEndpoints)
+			give(t, c, apiEndpoints)
 			expectZone(t, c.Facts(), policy.ZoneNodes, "10.0.0.5")
 		})
 	}
 }
 
 func TestAnEmptyZoneIsStillKnownAfterSaving(t *testing.T) {
-	c := offline(t, policy.Facts{})
-	list(t, c, serviceCIDRs)
+	c := offline(t, Options{})
+	give(t, c, serviceCIDRs)
 	text, err := json.Marshal(c.Facts())
 	var saved policy.Facts
 	if err != nil || json.Unmarshal(text, &saved) != nil {
 		t.Fatalf("%s: %v", text, err)
 	}
-	expectZone(t, offline(t, saved).Facts(), policy.ZoneServices, "")
+	expectZone(t, offline(t, Options{Saved: saved}).Facts(), policy.ZoneServices, "")
 }
 
 func TestAHeartbeatIsDroppedBeforeAnyWork(t *testing.T) {
-	c := offline(t, policy.Facts{})
-	list(t, c, nodes, fmt.Sprintf(sampleNode, 0))
+	c := offline(t, Options{})
+	give(t, c, nodes, fmt.Sprintf(sampleNode, 0))
 	<-c.stirred
-	store{c, nodes}.put(decode(t, nodes, fmt.Sprintf(sampleNode, 1)))
+	store{c, nodes, c.view[nodes]}.put(decode(t, nodes, fmt.Sprintf(sampleNode, 1)))
 	if len(c.stirred) > 0 || c.stale {
 		t.Error("a heartbeat counts as a change")
 	}
@@ -108,7 +115,7 @@ func TestNoTokenLeavesSavedMembersInForce(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	<-c.changed
+	<-c.options.Wake
 	expectZone(t, c.Facts(), policy.ZoneNodes, "10.0.0.6")
 	if notes := c.Notes(); len(notes) != 1 || !strings.Contains(notes[0].Detail, "--kubeconfig") {
 		t.Errorf("notes: %v", notes)
@@ -139,8 +146,8 @@ func TestARepeatedMessageIsLoggedOnceInAPeriod(t *testing.T) {
 func TestAFlappingNoteIsLoggedRarelyAndEndsOnTheTruth(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var log bytes.Buffer
-		c := offline(t, policy.Facts{})
-		c.logger = slog.New(slog.NewTextHandler(&log, nil))
+		c := offline(t, Options{})
+		c.options.Logger = slog.New(slog.NewTextHandler(&log, nil))
 		go c.run(t.Context())
 		go c.logNotes(t.Context())
 		for range 100 {

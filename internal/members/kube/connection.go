@@ -29,9 +29,8 @@ var errNoClient = errors.New("no usable configuration for the Kubernetes API")
 
 // connection hands out the API client, and reports when there is none or it gets no answer.
 type connection struct {
-	kubeconfig string
-	dial       func(ctx context.Context, network, address string) (net.Conn, error)
-	problems   *problems
+	options  *Options
+	problems *problems
 
 	mu     sync.Mutex
 	cached *rest.RESTClient
@@ -43,7 +42,7 @@ func (c *connection) client() (*rest.RESTClient, error) {
 	const key = "configuration"
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	text, _ := os.ReadFile(c.kubeconfig) // load reports what is wrong
+	text, _ := os.ReadFile(c.options.Kubeconfig) // load reports what is wrong
 	if c.cached != nil && bytes.Equal(text, c.text) {
 		return c.cached, nil
 	}
@@ -60,23 +59,32 @@ func (c *connection) client() (*rest.RESTClient, error) {
 }
 
 func (c *connection) load() (*rest.RESTClient, error) {
-	config, err := LoadConfig(c.kubeconfig)
+	config, err := c.options.Config()
 	if err != nil {
 		return nil, err
 	}
-	config.UserAgent = "portguard"
 	config.ContentType = runtime.ContentTypeJSON
 	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON // custom resources have no protobuf
 	config.NegotiatedSerializer = serializer.NewCodecFactory(newScheme()).WithoutConversion()
-	config.QPS, config.Burst = 20, 100 // the default would stretch a paged list over seconds
-	if config.Dial = c.dial; c.dial == nil {
-		config.Dial = (&net.Dialer{Timeout: dialTimeout}).DialContext
-	}
 	transport, err := rest.TransportFor(config)
 	if err != nil {
 		return nil, err
 	}
 	return rest.UnversionedRESTClientForConfigAndClient(config, &http.Client{Transport: reachability{transport, c.problems}})
+}
+
+// Config returns the settings for a client of the API.
+func (o *Options) Config() (*rest.Config, error) {
+	config, err := LoadConfig(o.Kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	config.UserAgent = "portguard"
+	config.QPS, config.Burst = 20, 100 // the default would stretch a paged list over seconds
+	if config.Dial = o.Dial; o.Dial == nil {
+		config.Dial = (&net.Dialer{Timeout: dialTimeout}).DialContext
+	}
+	return config, nil
 }
 
 // LoadConfig reads a kubeconfig or, with none, the pod's service account.

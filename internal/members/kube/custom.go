@@ -34,15 +34,18 @@ type calicoPool struct {
 	VXLANMode   string   `json:"vxlanMode"`
 }
 
-// holdsPods is false for a pool of load-balancer addresses, and for a bare disabled pool, which is how
-// Calico is told of an outside network that needs no NAT. A disabled pool with NAT or a tunnel is
-// being migrated from, and still has pods.
-func (p *calicoPool) holdsPods() bool {
-	if len(p.AllowedUses) > 0 && !slices.Contains(p.AllowedUses, "Workload") {
-		return false
-	}
+// calicoV3Pool is the same under the API group that newer installations use. A scheme needs a type for each.
+type calicoV3Pool struct{ calicoPool }
+
+func (p *calicoPool) isForPods() bool {
+	return len(p.AllowedUses) == 0 || slices.Contains(p.AllowedUses, "Workload")
+}
+
+// isBare is true of a disabled pool with no NAT and no tunnel. That is how Calico is told of an outside
+// network, and also how a routed pool looks while its pods are being moved to another.
+func (p *calicoPool) isBare() bool {
 	tunnels := func(mode string) bool { return mode != "" && mode != "Never" }
-	return !p.Disabled || p.NATOutgoing || tunnels(p.IPIPMode) || tunnels(p.VXLANMode)
+	return p.Disabled && !p.NATOutgoing && !tunnels(p.IPIPMode) && !tunnels(p.VXLANMode)
 }
 
 // ciliumNode is the spec of Cilium's CiliumNode.
@@ -53,6 +56,9 @@ type ciliumNode struct {
 	} `json:"addresses"`
 	IPAM struct {
 		PodCIDRs []string `json:"podCIDRs"`
+		// Pool and IPv6Pool are keyed by the addresses that the cloud has given the node for its pods.
+		Pool     map[string]struct{} `json:"pool"`
+		IPv6Pool map[string]struct{} `json:"ipv6-pool"`
 		Pools    struct {
 			Allocated []struct {
 				CIDRs []string `json:"cidrs"`

@@ -1,113 +1,125 @@
 package kube
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
-
-	"k8s.io/apimachinery/pkg/labels"
+	"strings"
 
 	"portguard/internal/policy"
 )
 
-// view holds what is kept of each kind of object.
-type view [kinds]struct {
-	records map[string]*record
-	// listed is set by the first complete list, and stays set: from then on only the API's word removes a record.
-	listed bool
+// keyedLists returns each map of the facts, by how the names of its lists start.
+func keyedLists(f *policy.Facts) map[string]*map[string][]netip.Prefix {
+	return map[string]*map[string][]netip.Prefix{zoneList: &f.Zones, fromNodesList: &f.FromNodes, fromPodsList: &f.FromPods, podHostsList: &f.PodHosts}
 }
 
-func newView() (v view) {
-	for kind := range v {
-		v[kind].records = map[string]*record{}
-	}
-	return v
-}
-
-func (v *view) complete(origins ...kind) bool {
-	return !slices.ContainsFunc(origins, func(k kind) bool { return !v[k].listed })
-}
-
-// lists holds members record by record, to be copied once, when their number is known.
-type lists = [][]netip.Prefix
-
-// members returns the addresses and ranges of every record of these kinds.
-func (v *view) members(of func(*record) []netip.Prefix, origins ...kind) (found lists) {
-	for _, kind := range origins {
-		found = slices.Grow(found, len(v[kind].records))
-		for _, r := range v[kind].records {
-			found = append(found, of(r))
+// listsIn returns the known lists of the facts, by name.
+func listsIn(f policy.Facts) map[string][]netip.Prefix {
+	lists := map[string][]netip.Prefix{}
+	for start, keyed := range keyedLists(&f) {
+		for key, members := range *keyed {
+			lists[start+key] = members
 		}
 	}
-	return found
+	if f.PodsListed {
+		lists[podAddressList] = f.PodAddresses
+	}
+	return lists
 }
 
-func addressesOf(r *record) []netip.Prefix { return r.addresses }
-func rangesOf(r *record) []netip.Prefix    { return r.ranges }
-
-// nodeAddresses returns the addresses of the matching Nodes. A CiliumNode counts only beside the Node of its name.
-func (v *view) nodeAddresses(matches func(labels.Labels) bool) (found lists) {
-	for name, node := range v[nodes].records {
-		if !matches(&node.labels) {
-			continue
-		}
-		found = append(found, node.addresses)
-		if twin := v[ciliumNodes].records[name]; twin != nil {
-			found = append(found, twin.addresses)
-		}
+// neededLists names the lists without which a policy cannot be enforced.
+func (n *Needs) neededLists() (names []string) {
+	for _, zone := range policy.WellKnownZones[1:] {
+		names = append(names, zoneList+zone)
 	}
-	return found
+	for _, text := range n.FromNodes {
+		names = append(names, fromNodesList+text)
+	}
+	for _, selector := range n.FromPods {
+		names = append(names, fromPodsList+selector.String(), podHostsList+selector.String())
+	}
+	return names
 }
 
-func isControlPlane(l labels.Labels) bool {
-	return l.Has("node-role.kubernetes.io/control-plane") || l.Has("node-role.kubernetes.io/master")
-}
-
-// deriveFacts reduces the view and the saved members to facts. The caller holds mu.
-func (c *Cluster) deriveFacts() policy.Facts {
-	v := &c.view
-	facts := policy.Facts{Zones: map[string][]netip.Prefix{}, FromNodes: map[string][]netip.Prefix{}}
-	zone := func(name string, seen lists, origins ...kind) {
-		settle(facts.Zones, c.saved.Zones, name, seen, v.complete(origins...))
+// deriveFacts reconciles the census with what was known. It also reports whether
+// the census answered everything by itself. The caller holds mu.
+func (c *Cluster) deriveFacts() (facts policy.Facts, complete bool) {
+	facts = c.facts
+	if !c.needs.OwnNodeOnly {
+		facts, complete = c.settleLists()
 	}
-	servers := v.members(addressesOf, apiEndpoints)
-	zone(policy.ZoneNodes, append(v.nodeAddresses(labels.Everything().Matches), servers...), nodes, ciliumNodes, apiEndpoints)
-	zone(policy.ZoneControlPlane, append(v.nodeAddresses(isControlPlane), servers...), nodes, ciliumNodes, apiEndpoints)
-	zone(policy.ZoneServices, v.members(rangesOf, serviceCIDRs), serviceCIDRs)
-	// With no range found, pods is empty, which makes the policy wait for one. A partial list must not end that wait.
-	podRanges := v.members(rangesOf, podRangeKinds...)
-	if !v.complete(podRangeKinds...) && len(c.saved.Zones[policy.ZonePods]) == 0 {
-		podRanges = nil
-	}
-	zone(policy.ZonePods, podRanges, podRangeKinds...)
-
-	for _, text := range c.selectors {
-		if selector, err := labels.Parse(text); err == nil {
-			settle(facts.FromNodes, c.saved.FromNodes, text, v.nodeAddresses(selector.Matches), v.complete(nodes, ciliumNodes))
-		}
-	}
-
-	if self := v[nodes].records[c.nodeName]; self != nil {
+	facts.Labels, facts.LabelsKnown = nil, false
+	if self := c.view.record(ownNode, c.options.NodeName); self != nil {
 		facts.Labels, facts.LabelsKnown = self.labels.asMap(), true
-	} else if !v.complete(nodes) {
-		facts.Labels, facts.LabelsKnown = c.saved.Labels, c.saved.LabelsKnown
+	} else if !c.view.complete(ownNode) {
+		facts.Labels, facts.LabelsKnown = c.facts.Labels, c.facts.LabelsKnown
 	}
-	return facts
+	return facts, complete && c.view.complete(ownNode)
 }
 
-// settle decides one zone. Until its lists are complete, what was seen only adds to
-// what was saved; with nothing saved, it stays unknown.
-func settle(zones, saved map[string][]netip.Prefix, name string, seen lists, complete bool) {
-	if !complete {
-		held, known := saved[name]
-		if !known {
-			return
-		}
-		seen = append(seen, held)
+func (c *Cluster) settleLists() (facts policy.Facts, complete bool) {
+	settled := map[string][]netip.Prefix{}
+	complete = true
+	for _, name := range c.needs.neededLists() {
+		c.settle(settled, name)
+		complete = complete && c.census.lists[name].Complete
 	}
-	members := slices.Concat(seen...)
+	facts.PodAddresses = sorted(c.census.localStrays)
+	if _, counted := c.census.lists[podAddressList]; counted {
+		c.settle(settled, podAddressList)
+	} else {
+		delete(c.held, podAddressList)
+	}
+	if addresses, known := settled[podAddressList]; known {
+		facts.PodAddresses, facts.PodsListed = addresses, true
+	}
+	for start, keyed := range keyedLists(&facts) {
+		*keyed = map[string][]netip.Prefix{}
+		for name, members := range settled {
+			if key, found := strings.CutPrefix(name, start); found {
+				(*keyed)[key] = members
+			}
+		}
+	}
+	facts.Unmatched = slices.DeleteFunc(slices.Clone(c.census.unmatched), func(text string) bool {
+		return !slices.Contains(c.needs.FromNodes, text) && !slices.Contains(c.needs.OnNodes, text)
+	})
+	// Until now a saved list was kept even if it was not needed, for a policy that had yet to be read.
+	if complete {
+		c.held = settled
+	} else {
+		maps.Copy(c.held, settled)
+	}
+	return facts, complete
+}
+
+// settle decides one list. Unless it is complete, what is seen only adds to
+// what was known; with nothing known, it stays unknown.
+func (c *Cluster) settle(settled map[string][]netip.Prefix, name string) {
+	seen := c.census.lists[name]
+	held, known := c.held[name]
+	if !seen.Complete && !known {
+		return
+	}
+	parts := make([][]netip.Prefix, 0, len(seen.Groups)+1)
+	for _, g := range seen.Groups {
+		parts = append(parts, g.Members)
+	}
+	if !seen.Complete {
+		parts = append(parts, held)
+	}
+	if settled[name] = sorted(parts...); known && slices.Equal(settled[name], held) && held != nil {
+		settled[name] = held // one copy serves every version of the facts
+	}
+}
+
+// sorted never returns nil, so that a list that is known to be empty is saved as such.
+func sorted(parts ...[]netip.Prefix) []netip.Prefix {
+	members := slices.Concat(parts...)
 	if members == nil {
-		members = []netip.Prefix{}
+		return []netip.Prefix{}
 	}
 	slices.SortFunc(members, netip.Prefix.Compare)
-	zones[name] = slices.Compact(members)
+	return slices.Compact(members)
 }

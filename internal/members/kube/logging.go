@@ -26,13 +26,13 @@ func (c *Cluster) logNotes(ctx context.Context) {
 		notes := c.Notes()
 		for _, note := range notes {
 			if !slices.Contains(logged, note) {
-				c.logger.Warn(note.Detail, "gap", note.Name)
+				c.options.Logger.Warn(note.Detail, "gap", note.Name)
 			}
 		}
 		for i, note := range logged {
 			named := func(n Note) bool { return n.Name == note.Name }
 			if slices.IndexFunc(logged, named) == i && !slices.ContainsFunc(notes, named) {
-				c.logger.Info("resolved", "gap", note.Name)
+				c.options.Logger.Info("resolved", "gap", note.Name)
 			}
 		}
 		if !slices.Equal(logged, notes) {
@@ -44,8 +44,8 @@ func (c *Cluster) logNotes(ctx context.Context) {
 
 var routeGlobalKlog sync.Once // klog's logger cannot be changed safely once it is in use
 
-// routeKlog sends what client-go logs to logger.
-func routeKlog(ctx context.Context, logger *slog.Logger) context.Context {
+// RouteKlog sends what client-go logs to logger.
+func RouteKlog(ctx context.Context, logger *slog.Logger) context.Context {
 	logger = slog.New(newQuietHandler(logger.Handler()))
 	routeGlobalKlog.Do(func() { klog.SetSlogLogger(logger) })
 	return klog.NewContext(ctx, logr.FromSlogHandler(logger.Handler()))

@@ -3,8 +3,10 @@ package kube
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"net/url"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -29,22 +31,30 @@ var retries = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 
 type mirror struct {
 	store
 	resource *resource
-	selector string
+	scope    scope
 }
 
-func newMirror(c *Cluster, k kind) *mirror {
-	return &mirror{resource: &resources[k], store: store{c, k}, selector: k.fieldSelector(c.nodeName)}
+func newMirror(s store) *mirror {
+	return &mirror{store: s, resource: &resources[s.kind], scope: s.kind.scope(&s.cluster.options)}
 }
 
 func (m *mirror) run(ctx context.Context) {
-	const backoffReset = 2 * time.Minute
-	reflector := cache.NewReflectorWithOptions(
-		&cache.ListWatch{ListWithContextFunc: m.list, WatchFuncWithContext: m.watch},
-		m.resource.object, m.store, cache.ReflectorOptions{Name: m.resource.String(), Backoff: &retries})
+	const (
+		backoffReset = 2 * time.Minute
+		// watchTime is longer than client-go's, since renewing thousands of watches is much of what an idle cluster costs.
+		watchTime = 30 * time.Minute
+	)
+	defer m.cluster.problems.clear(problemKey("list", m.kind))
+	defer m.cluster.problems.clear(problemKey("watch", m.kind))
+	follow := cache.NewReflectorWithOptions(
+		&cache.ListWatch{ListWithContextFunc: m.list, WatchFuncWithContext: m.watch}, m.resource.object, m.store,
+		cache.ReflectorOptions{Name: m.resource.String(), Backoff: &retries, MinWatchTimeout: watchTime}).ListAndWatchWithContext
+	if m.kind == sampledPods {
+		follow = m.sample
+	}
 	delay := retries.DelayWithReset(clock.RealClock{}, backoffReset)
 	for ctx.Err() == nil {
-		err := reflector.ListAndWatchWithContext(ctx)
-		if m.isAbsent(err) {
+		if err := follow(ctx); m.isAbsent(err) {
 			_ = m.Replace(nil, "")
 			m.awaitDefinition(ctx)
 		}
@@ -54,35 +64,76 @@ func (m *mirror) run(ctx context.Context) {
 
 func (m *mirror) isAbsent(err error) bool { return m.resource.optional && apierrors.IsNotFound(err) }
 
+// orAbsent turns a refusal into "not found" if the API does not serve the group at all. Anyone may ask that,
+// so a role needs no rule for a network plugin that the cluster does not have.
+func (m *mirror) orAbsent(ctx context.Context, err error) error {
+	if !m.resource.optional || !apierrors.IsForbidden(err) {
+		return err
+	}
+	if request, _ := m.get(m.resource.groupPath(), metav1.ListOptions{}); request != nil {
+		if absent := request.Timeout(requestTimeout).Do(ctx).Error(); apierrors.IsNotFound(absent) {
+			return absent
+		}
+	}
+	return err
+}
+
+// sample takes the first few objects, and keeps them for 5 to 10 minutes.
+func (m *mirror) sample(ctx context.Context) error {
+	const few = 50
+	records, _, err := m.page(ctx, metav1.ListOptions{Limit: few})
+	if apierrors.IsBadRequest(err) { // an API too old to select by spec.hostNetwork
+		err = nil
+	}
+	if m.note("list", err); err != nil {
+		return err
+	}
+	items := make([]any, len(records))
+	for i, r := range records {
+		items[i] = r
+	}
+	_ = m.Replace(items, "")
+	sleep(ctx, wait.Jitter(5*time.Minute, 1))
+	return nil
+}
+
 // list returns every object, stripped page by page. It ignores the reflector's options, which ask for the
 // API server's cached copy: that comes in one piece whatever the limit, and may lack a member that was saved.
 func (m *mirror) list(ctx context.Context, _ metav1.ListOptions) (_ runtime.Object, err error) {
 	defer func() { m.note("list", err) }()
 	all := &internalversion.List{}
-	for options := (metav1.ListOptions{Limit: pageSize, FieldSelector: m.selector}); ; {
-		request, err := m.get(m.resource.path(), options)
+	for options := (metav1.ListOptions{Limit: pageSize}); ; {
+		records, position, err := m.page(ctx, options)
 		if err != nil {
-			return nil, err
+			return nil, m.orAbsent(ctx, err)
 		}
-		page := m.resource.list.DeepCopyObject()
-		if err := request.Timeout(requestTimeout).Do(ctx).Into(page); err != nil {
-			return nil, err
-		}
-		err = meta.EachListItem(page, func(object runtime.Object) error {
-			all.Items = append(all.Items, m.put(object))
-			return nil
-		})
-		position := page.(metav1.ListInterface)
+		all.Items = append(all.Items, records...)
 		all.ResourceVersion, options.Continue = position.GetResourceVersion(), position.GetContinue()
-		if err != nil || options.Continue == "" {
-			return all, err
+		if options.Continue == "" {
+			return all, nil
 		}
 	}
 }
 
+func (m *mirror) page(ctx context.Context, options metav1.ListOptions) (records []runtime.Object, position metav1.ListInterface, err error) {
+	request, err := m.getObjects(options)
+	if err != nil {
+		return nil, nil, err
+	}
+	page := m.resource.list.DeepCopyObject()
+	if err := request.Timeout(requestTimeout).Do(ctx).Into(page); err != nil {
+		return nil, nil, err
+	}
+	err = meta.EachListItem(page, func(object runtime.Object) error {
+		records = append(records, m.put(object))
+		return nil
+	})
+	return records, page.(metav1.ListInterface), err
+}
+
 func (m *mirror) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	options.Watch, options.FieldSelector = true, m.selector
-	request, err := m.get(m.resource.path(), options)
+	options.Watch = true
+	request, err := m.getObjects(options)
 	if err != nil {
 		return nil, err
 	}
@@ -115,6 +166,11 @@ func (m *mirror) awaitDefinition(ctx context.Context) {
 	}
 }
 
+func (m *mirror) getObjects(options metav1.ListOptions) (*rest.Request, error) {
+	options.FieldSelector, options.LabelSelector = m.scope.fields, m.scope.labels
+	return m.get(m.resource.path(m.scope.namespace), options)
+}
+
 func (m *mirror) get(path string, options metav1.ListOptions) (*rest.Request, error) {
 	client, err := m.cluster.api.client()
 	if err != nil {
@@ -126,15 +182,20 @@ func (m *mirror) get(path string, options metav1.ListOptions) (*rest.Request, er
 // note records how a list or a watch went.
 func (m *mirror) note(verb string, err error) {
 	key := problemKey(verb, m.kind)
+	// Going without pods is a choice, which has a gap of its own and must not hide an outage.
+	declined := apierrors.IsForbidden(err) && (m.kind == namespaces || slices.Contains(podKinds, m.kind))
+	if err == nil || declined {
+		m.setForbidden(declined)
+	}
 	switch {
-	case err == nil || m.isAbsent(err):
+	case err == nil || declined || m.isAbsent(err):
 		m.cluster.problems.clear(key)
 	case !isReported(err):
 		m.cluster.problems.set(key, NoteAPI, "cannot %s %s: %s", verb, m.resource, withAdvice(err))
 	}
 }
 
-func problemKey(verb string, k kind) string { return verb + " " + resources[k].String() }
+func problemKey(verb string, k kind) string { return fmt.Sprint(verb, k) }
 
 // isReported tells the failures that the connection reports, once for all requests.
 func isReported(err error) bool {
@@ -145,7 +206,7 @@ func isReported(err error) bool {
 func withAdvice(err error) string {
 	switch {
 	case apierrors.IsForbidden(err):
-		return err.Error() + "; grant this in portguard's ClusterRole"
+		return err.Error() + "; grant this in portguard's ClusterRole or Role"
 	case apierrors.IsUnauthorized(err):
 		return err.Error() + "; renew the token or the kubeconfig"
 	default:

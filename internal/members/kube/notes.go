@@ -9,8 +9,6 @@ import (
 	"strings"
 	"sync"
 
-	"k8s.io/apimachinery/pkg/labels"
-
 	"portguard/internal/members"
 	"portguard/internal/policy"
 )
@@ -26,67 +24,66 @@ const (
 	NotePodsOutside = "pods-outside-zone"
 	NoteNoNode      = "node-not-found"
 	NoteSelector    = "bad-selector"
+	NotePublication = "publication"
+	NotePodsUnread  = "pods-unread"
+	NoteUnlisted    = "unlisted-address"
 )
+
+func notef(name, format string, args ...any) Note {
+	return Note{Name: name, Detail: fmt.Sprintf(format, args...)}
+}
 
 // deriveNotes returns the notes in a stable order. The caller holds mu.
 func (c *Cluster) deriveNotes() []Note {
-	notes := c.problems.list()
-	add := func(name, format string, args ...any) {
-		notes = append(notes, Note{Name: name, Detail: fmt.Sprintf(format, args...)})
-	}
-	if c.view.complete(nodes) && c.view[nodes].records[c.nodeName] == nil {
-		add(NoteNoNode, "the cluster has no Node %q, so its labels are not followed; set --node-name", c.nodeName)
-	}
-	for _, text := range c.selectors {
-		if _, err := labels.Parse(text); err != nil {
-			add(NoteSelector, "fromNodes %q is not a label selector: %v", text, err)
-		}
-	}
-	if refusals := c.view.refusals(); len(refusals) > 0 {
-		add(NoteRefused, "not taken as members: %s; correct the object, or list the range in the policy file if it is meant", firstFew(refusals))
-	}
-	if pods, networks := c.strayPods(); len(pods) > 0 {
-		add(NotePodsOutside, "pods on this node are outside the zone pods: %s; add the network plugin's whole range to the policy file, "+
-			"or for these pods alone set zones: {pods: [%s]}", firstFew(pods), strings.Join(networks, ", "))
-	}
-	return notes
+	return slices.Concat(c.problems.list(), c.census.notes, c.ownNodeNotes())
 }
 
-func (v *view) refusals() (found []string) {
-	for _, kind := range zoneKinds {
-		for name, r := range v[kind].records {
-			if len(r.refused) > 0 {
-				found = append(found, fmt.Sprintf("%s %s: %s", resources[kind].kind, name, strings.Join(r.refused, ", ")))
+func (c *Cluster) ownNodeNotes() []Note {
+	if !c.view.complete(ownNode) {
+		return nil
+	}
+	self := c.view.record(ownNode, c.options.NodeName)
+	if self == nil {
+		return []Note{notef(NoteNoNode, "the cluster has no Node %q, so its labels are not followed; set --node-name", c.options.NodeName)}
+	}
+	if unlisted := c.unlistedAddresses(self); len(unlisted) > 0 {
+		return []Note{notef(NoteUnlisted, "this node's Node lists no address of the IP version of %s, so other nodes drop what it sends from there; "+
+			"if the cluster uses that version, give the kubelet's --node-ip both addresses, or list the subnet under `zones.nodes`", firstFew(unlisted))}
+	}
+	return nil
+}
+
+// unlistedAddresses looks at each interface that has an address of the Node, and returns
+// its addresses of an IP version in which it has no member.
+func (c *Cluster) unlistedAddresses(self *record) (unlisted []string) {
+	known, listed := c.facts.Zones[policy.ZoneNodes]
+	if !listed {
+		return nil
+	}
+	isListed := func(p netip.Prefix) bool { return holds(self.addresses, p.Addr()) }
+	isMember := func(p netip.Prefix) bool {
+		return isListed(p) || holds(known, p.Addr()) || c.needs.Machines.Contains(p.Addr())
+	}
+	for _, link := range c.links {
+		if !slices.ContainsFunc(link.Addresses, isListed) {
+			continue
+		}
+		for _, address := range link.Addresses {
+			versionHasMember := slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool {
+				return p.Addr().Is4() == address.Addr().Is4() && isMember(p)
+			})
+			if address.Addr().IsGlobalUnicast() && !versionHasMember {
+				unlisted = append(unlisted, address.Addr().String())
 			}
 		}
 	}
-	slices.Sort(found)
+	return unlisted
+}
+
+// holds reports whether a sorted list has the address as an entry of its own.
+func holds(sorted []netip.Prefix, ip netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(sorted, netip.PrefixFrom(ip, ip.BitLen()), netip.Prefix.Compare)
 	return found
-}
-
-// strayPods returns this node's pods that neither the API's ranges nor the compiled zone cover,
-// and the /24 and /64 networks that would. The API's ranges count too because the zone lags behind them.
-func (c *Cluster) strayPods() (pods, networks []string) {
-	if !c.view.complete(podRangeKinds...) {
-		return nil, nil
-	}
-	for name, pod := range c.view[localPods].records {
-		for _, address := range pod.addresses {
-			ip := address.Addr()
-			if c.podZone.Contains(ip) || slices.ContainsFunc(c.facts.Zones[policy.ZonePods], address.Overlaps) {
-				continue
-			}
-			pods = append(pods, fmt.Sprintf("%s (%s)", name, ip))
-			network := netip.PrefixFrom(ip, 24)
-			if ip.Is6() {
-				network = netip.PrefixFrom(ip, 64)
-			}
-			networks = append(networks, fmt.Sprintf("%q", network.Masked()))
-		}
-	}
-	slices.Sort(pods)
-	slices.Sort(networks)
-	return pods, slices.Compact(networks)
 }
 
 func firstFew(items []string) string {
@@ -111,7 +108,7 @@ type problems struct {
 func (p *problems) set(key, name, format string, args ...any) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if note := (Note{Name: name, Detail: fmt.Sprintf(format, args...)}); note != p.notes[key] {
+	if note := notef(name, format, args...); note != p.notes[key] {
 		p.notes[key] = note
 		p.changed.Raise()
 	}
@@ -136,7 +133,7 @@ func (p *problems) has(key string) bool {
 func (p *problems) list() []Note {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return slices.SortedFunc(maps.Values(p.notes), func(a, b Note) int {
+	return slices.Compact(slices.SortedFunc(maps.Values(p.notes), func(a, b Note) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Detail, b.Detail))
-	})
+	}))
 }

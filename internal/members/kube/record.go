@@ -8,6 +8,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"portguard/internal/members/kube/publication"
 )
 
 // record is all that is kept of an API object. It is immutable once built, and holds
@@ -17,13 +19,20 @@ type record struct {
 	addresses []netip.Prefix
 	ranges    []netip.Prefix
 	labels    labelSet
+	// node is the name of the Node that runs a pod.
+	node string
+	// doubtful is set if the ranges count only where there is a sign of pods in them.
+	doubtful bool
+	// part is what a ConfigMap of the publication holds.
+	part *publication.Part
 	// refused says what was left out, and why.
 	refused []string
 }
 
 func (r *record) equal(other *record) bool {
 	return other != nil && slices.Equal(r.addresses, other.addresses) && slices.Equal(r.ranges, other.ranges) &&
-		slices.Equal(r.labels, other.labels) && slices.Equal(r.refused, other.refused)
+		slices.Equal(r.labels, other.labels) && slices.Equal(r.refused, other.refused) &&
+		r.node == other.node && r.doubtful == other.doubtful && r.part == other.part
 }
 
 // GetObjectKind and DeepCopyObject let a record stand in a list that a reflector reads.

@@ -72,7 +72,7 @@ func (r report) terms() (status corev1.ConditionStatus, reason, eventType string
 // seen, so it also puts back what another writer undoes.
 type reporter struct {
 	cluster *Cluster
-	writes  map[string]write // by what they do
+	writes  []write
 	taint   string
 	wake    members.Signal
 	told    time.Time // of the last report that became an Event
@@ -82,16 +82,14 @@ type reporter struct {
 	node   *corev1.Node
 }
 
-type write func(ctx context.Context, client *rest.RESTClient, node *corev1.Node, latest report) error
+type write struct {
+	what string
+	do   func(ctx context.Context, client *rest.RESTClient, node *corev1.Node, latest report) error
+}
 
 func newReporter(c *Cluster, options Options) (*reporter, error) {
-	r := &reporter{cluster: c, writes: map[string]write{}, wake: members.NewSignal()}
-	if options.NodeCondition {
-		r.writes["set the Node condition"] = setCondition
-	}
-	if options.Events {
-		r.writes["record an Event"] = r.recordEvent
-	}
+	r := &reporter{cluster: c, wake: members.NewSignal()}
+	// The taint goes first: its patch is for the Node as it was seen, which the condition changes.
 	if options.LiftTaint != "" {
 		r.taint = strings.TrimSpace(options.LiftTaint)
 		if end := strings.IndexAny(r.taint, "=:"); end >= 0 { // KEY=VALUE:EFFECT, as the kubelet takes it
@@ -100,7 +98,13 @@ func newReporter(c *Cluster, options Options) (*reporter, error) {
 		if mistakes := validation.IsQualifiedName(r.taint); len(mistakes) > 0 {
 			return nil, fmt.Errorf("--lift-taint %q is not a taint's key: %s", options.LiftTaint, mistakes[0])
 		}
-		r.writes["lift the taint"] = r.liftTaint
+		r.writes = append(r.writes, write{"lift the taint", r.liftTaint})
+	}
+	if options.NodeCondition {
+		r.writes = append(r.writes, write{"set the Node condition", setCondition})
+	}
+	if options.Events {
+		r.writes = append(r.writes, write{"record an Event", r.recordEvent})
 	}
 	return r, nil
 }
@@ -143,13 +147,13 @@ func (r *reporter) writeAll(ctx context.Context) (done bool) {
 		return false
 	}
 	done = true
-	for what, write := range r.writes {
-		err := write(ctx, client, node, latest)
+	for _, w := range r.writes {
+		err := w.do(ctx, client, node, latest)
 		switch {
 		case err == nil:
-			r.cluster.problems.clear(what)
+			r.cluster.problems.clear(w.what)
 		case !isReported(err) && !errors.Is(err, errRaced):
-			r.cluster.problems.set(what, NoteWrite, "cannot %s: %s", what, withAdvice(err))
+			r.cluster.problems.set(w.what, NoteWrite, "cannot %s: %s", w.what, withAdvice(err))
 		}
 		done = done && err == nil
 	}
@@ -173,7 +177,7 @@ func setCondition(ctx context.Context, client *rest.RESTClient, node *corev1.Nod
 		want.LastTransitionTime = have.LastTransitionTime
 	}
 	patch := map[string]any{"status": map[string]any{"conditions": []any{want}}}
-	return send(ctx, client.Patch(types.StrategicMergePatchType).AbsPath(resources[nodes].path(), node.Name, "status"), patch)
+	return send(ctx, client.Patch(types.StrategicMergePatchType).AbsPath(nodeResource.path(""), node.Name, "status"), patch)
 }
 
 // errRaced means that another writer came first. The watch brings its change, and the write is tried again.
@@ -186,7 +190,7 @@ func (r *reporter) liftTaint(ctx context.Context, client *rest.RESTClient, node 
 		return nil
 	}
 	patch := map[string]any{"metadata": map[string]any{"resourceVersion": node.ResourceVersion}, "spec": map[string]any{"taints": kept}}
-	err := send(ctx, client.Patch(types.MergePatchType).AbsPath(resources[nodes].path(), node.Name), patch)
+	err := send(ctx, client.Patch(types.MergePatchType).AbsPath(nodeResource.path(""), node.Name), patch)
 	if apierrors.IsConflict(err) {
 		return errRaced
 	}

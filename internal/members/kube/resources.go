@@ -7,8 +7,11 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"portguard/internal/members/kube/publication"
 )
 
 // kind is a kind of object that is followed.
@@ -16,18 +19,23 @@ type kind int
 
 const (
 	nodes kind = iota
+	ownNode
 	apiEndpoints
 	serviceCIDRs
 	calicoPools
+	calicoV3Pools
 	ciliumNodes
+	allPods
 	localPods
+	sampledPods // a few from all over the cluster: a new node has no pod of its own to check the ranges with
+	namespaces
+	publishedParts
 	kinds // how many there are
 )
 
 var (
-	// zoneKinds holds the origins of members. Local pods are only checked against them.
-	zoneKinds     = []kind{nodes, apiEndpoints, serviceCIDRs, calicoPools, ciliumNodes}
-	podRangeKinds = []kind{nodes, calicoPools, ciliumNodes}
+	podRangeKinds = []kind{nodes, calicoPools, calicoV3Pools, ciliumNodes}
+	podKinds      = []kind{allPods, localPods, sampledPods}
 )
 
 // resource says where the API serves a kind.
@@ -35,19 +43,27 @@ type resource struct {
 	version      schema.GroupVersion
 	kind, plural string
 	object, list runtime.Object
-	namespace    string
 	// optional is set if an API that does not serve the resource has none of it.
 	optional bool
 }
 
-var resources = [kinds]resource{
-	nodes: {
+var (
+	nodeResource = resource{
 		version: corev1.SchemeGroupVersion, kind: "Node", plural: "nodes",
 		object: &corev1.Node{}, list: &corev1.NodeList{},
-	},
+	}
+	podResource = resource{
+		version: corev1.SchemeGroupVersion, kind: "Pod", plural: "pods",
+		object: &corev1.Pod{}, list: &corev1.PodList{},
+	}
+)
+
+var resources = [kinds]resource{
+	nodes: nodeResource, ownNode: nodeResource,
+	allPods: podResource, localPods: podResource, sampledPods: podResource,
 	apiEndpoints: {
 		version: discoveryv1.SchemeGroupVersion, kind: "EndpointSlice", plural: "endpointslices",
-		object: &discoveryv1.EndpointSlice{}, list: &discoveryv1.EndpointSliceList{}, namespace: metav1.NamespaceDefault,
+		object: &discoveryv1.EndpointSlice{}, list: &discoveryv1.EndpointSliceList{},
 	},
 	serviceCIDRs: {
 		version: networkingv1.SchemeGroupVersion, kind: "ServiceCIDR", plural: "servicecidrs",
@@ -57,37 +73,61 @@ var resources = [kinds]resource{
 		version: schema.GroupVersion{Group: "crd.projectcalico.org", Version: "v1"}, kind: "IPPool", plural: "ippools",
 		object: &custom[calicoPool]{}, list: &customList[calicoPool]{}, optional: true,
 	},
+	calicoV3Pools: {
+		version: schema.GroupVersion{Group: "projectcalico.org", Version: "v3"}, kind: "IPPool", plural: "ippools",
+		object: &custom[calicoV3Pool]{}, list: &customList[calicoV3Pool]{}, optional: true,
+	},
 	ciliumNodes: {
 		version: schema.GroupVersion{Group: "cilium.io", Version: "v2"}, kind: "CiliumNode", plural: "ciliumnodes",
 		object: &custom[ciliumNode]{}, list: &customList[ciliumNode]{}, optional: true,
 	},
-	localPods: {
-		version: corev1.SchemeGroupVersion, kind: "Pod", plural: "pods",
-		object: &corev1.Pod{}, list: &corev1.PodList{},
+	namespaces: {
+		version: corev1.SchemeGroupVersion, kind: "Namespace", plural: "namespaces",
+		object: &corev1.Namespace{}, list: &corev1.NamespaceList{},
+	},
+	publishedParts: {
+		version: corev1.SchemeGroupVersion, kind: "ConfigMap", plural: "configmaps",
+		object: &corev1.ConfigMap{}, list: &corev1.ConfigMapList{},
 	},
 }
 
-// fieldSelector narrows a kind to the objects that matter on the named node.
-func (k kind) fieldSelector(nodeName string) string {
+// scope narrows a kind to the objects that matter.
+type scope struct{ namespace, fields, labels string }
+
+func (k kind) scope(o *Options) scope {
+	const unfinished = "status.phase!=Succeeded,status.phase!=Failed"
 	switch k {
-	case apiEndpoints:
-		return "metadata.name=kubernetes" // not the service-name label, which any slice may claim
+	case ownNode:
+		return scope{fields: fields.OneTermEqualSelector("metadata.name", o.NodeName).String()}
+	case apiEndpoints: // not by the service-name label, which any slice may claim
+		return scope{namespace: metav1.NamespaceDefault, fields: "metadata.name=kubernetes"}
+	case allPods:
+		return scope{fields: unfinished}
 	case localPods:
-		return "spec.nodeName=" + nodeName
+		return scope{fields: fields.OneTermEqualSelector("spec.nodeName", o.NodeName).String()}
+	case sampledPods:
+		return scope{fields: "status.phase=Running,spec.hostNetwork=false"}
+	case publishedParts:
+		return scope{namespace: o.Namespace, labels: publication.Label + "=" + o.Publication}
 	default:
-		return ""
+		return scope{}
 	}
 }
 
-func (r *resource) path() string {
-	root := "/apis"
+// groupPath returns where the API says what it serves of the resource's group.
+func (r *resource) groupPath() string {
 	if r.version.Group == "" {
-		root = "/api"
+		return path.Join("/api", r.version.String())
 	}
-	if r.namespace == "" {
-		return path.Join(root, r.version.String(), r.plural)
+	return path.Join("/apis", r.version.String())
+}
+
+// path returns where the objects of one namespace are or, with none, all of them.
+func (r *resource) path(namespace string) string {
+	if namespace == "" {
+		return path.Join(r.groupPath(), r.plural)
 	}
-	return path.Join(root, r.version.String(), "namespaces", r.namespace, r.plural)
+	return path.Join(r.groupPath(), "namespaces", namespace, r.plural)
 }
 
 // String returns the name that RBAC messages and CustomResourceDefinitions use.

@@ -10,6 +10,8 @@ import (
 type store struct {
 	cluster *Cluster
 	kind    kind
+	// shelf stays the store's own once the view has dropped it, so a mirror that is stopping changes nothing.
+	shelf *shelf
 }
 
 var _ cache.TransformingStore = store{}
@@ -19,12 +21,12 @@ var _ cache.TransformingStore = store{}
 func (s store) put(object any) *record {
 	r := strip(object.(metav1.Object))
 	c := s.cluster
-	if node, ok := object.(*corev1.Node); ok && node.Name == c.nodeName {
+	if node, ok := object.(*corev1.Node); ok && s.kind == ownNode {
 		c.reporter.observe(node)
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	records := c.view[s.kind].records
+	records := s.shelf.records
 	if old := records[r.name]; r.equal(old) {
 		return old
 	}
@@ -35,7 +37,7 @@ func (s store) put(object any) *record {
 
 // stir has the change published. The caller holds the cluster's lock.
 func (s store) stir() {
-	s.cluster.stale = s.cluster.stale || s.kind != localPods
+	s.cluster.stale = s.cluster.stale || s.kind != publishedParts || !s.cluster.options.Publishing // which hears its own writes
 	s.cluster.stirred.Raise()
 }
 
@@ -54,7 +56,7 @@ func (s store) Update(object any) error {
 func (s store) Delete(object any) error {
 	s.cluster.mu.Lock()
 	defer s.cluster.mu.Unlock()
-	delete(s.cluster.view[s.kind].records, keyOf(object.(metav1.Object)))
+	delete(s.shelf.records, keyOf(object.(metav1.Object)))
 	s.stir()
 	return nil
 }
@@ -70,9 +72,19 @@ func (s store) Replace(list []any, _ string) error {
 	c.problems.clear(problemKey("list", s.kind))
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.view[s.kind].records, c.view[s.kind].listed = records, true
+	s.shelf.records, s.shelf.listed = records, true
 	s.stir()
 	return nil
+}
+
+// setForbidden records whether the API refuses to show the kind.
+func (s store) setForbidden(forbidden bool) {
+	s.cluster.mu.Lock()
+	defer s.cluster.mu.Unlock()
+	if s.shelf.forbidden != forbidden {
+		s.shelf.forbidden = forbidden
+		s.stir()
+	}
 }
 
 func (s store) Resync() error { return nil }

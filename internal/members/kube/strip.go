@@ -1,12 +1,16 @@
 package kube
 
 import (
+	"encoding/json"
+	"maps"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"portguard/internal/members/kube/publication"
 )
 
 // addressAnnotations holds the Node annotations that name an address from which the node itself sends.
@@ -27,7 +31,10 @@ var addressAnnotations = []string{
 	"ovn.kubernetes.io/ip_address", // Kube-OVN's ovn0
 }
 
-const flannelBackend = "flannel.alpha.coreos.com/backend-type"
+const (
+	flannelBackend = "flannel.alpha.coreos.com/backend-type"
+	ovnSubnets     = "k8s.ovn.org/node-subnets"
+)
 
 // strip reduces an object to its record.
 func strip(object metav1.Object) *record {
@@ -46,11 +53,19 @@ func strip(object metav1.Object) *record {
 	case *networkingv1.ServiceCIDR:
 		r.addRanges(clusterWide, object.Spec.CIDRs...)
 	case *custom[calicoPool]:
-		if object.Spec.holdsPods() {
-			r.addRanges(clusterWide, object.Spec.CIDR)
-		}
+		r.readCalicoPool(&object.Spec)
+	case *custom[calicoV3Pool]:
+		r.readCalicoPool(&object.Spec.calicoPool)
 	case *custom[ciliumNode]:
 		r.readCiliumNode(&object.Spec)
+	case *corev1.Namespace:
+		r.labels = newLabelSet(object.Labels)
+	case *corev1.ConfigMap:
+		read := publication.ReadShard
+		if object.Name == object.Labels[publication.Label] {
+			read = publication.ReadIndex
+		}
+		r.part = read(object.BinaryData[publication.Key])
 	}
 	return r
 }
@@ -78,14 +93,48 @@ func (r *record) readNode(node *corev1.Node) {
 			r.addAddresses(podRange.Addr().String())
 		}
 	}
+	if subnets := node.Annotations[ovnSubnets]; subnets != "" {
+		r.readOVNSubnets(subnets)
+	}
+}
+
+// readOVNSubnets takes the default network's ranges, which are one text or a list. The other networks are their tenants' own.
+func (r *record) readOVNSubnets(annotation string) {
+	var list struct{ Default []string }
+	if json.Unmarshal([]byte(annotation), &list) != nil {
+		var one struct{ Default string }
+		if json.Unmarshal([]byte(annotation), &one) != nil {
+			r.refuse(annotation, "not OVN's subnets")
+			return
+		}
+		list.Default = []string{one.Default}
+	}
+	r.addRanges(perNode, list.Default...)
 }
 
 func (r *record) readPod(pod *corev1.Pod) {
-	if pod.Spec.HostNetwork || pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+	if pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+		return
+	}
+	r.labels, r.node = newLabelSet(pod.Labels), pod.Spec.NodeName
+	if pod.Spec.HostNetwork {
 		return
 	}
 	for _, ip := range pod.Status.PodIPs {
 		r.addAddresses(ip.IP)
+	}
+	if len(r.addresses) == 0 { // it can send nothing yet
+		r.node = ""
+	}
+}
+
+func (r *record) readCalicoPool(pool *calicoPool) {
+	if !pool.isForPods() {
+		return
+	}
+	r.addRanges(clusterWide, pool.CIDR)
+	if r.doubtful = pool.isBare(); r.doubtful {
+		r.refused = nil // an outside network may be as wide as it likes
 	}
 }
 
@@ -98,5 +147,11 @@ func (r *record) readCiliumNode(node *ciliumNode) {
 	r.addRanges(perNode, node.IPAM.PodCIDRs...)
 	for _, pool := range node.IPAM.Pools.Allocated {
 		r.addRanges(perNode, pool.CIDRs...)
+	}
+	// In the ENI and Azure modes. The subnet that these come from has other machines in it too.
+	for _, pool := range []map[string]struct{}{node.IPAM.Pool, node.IPAM.IPv6Pool} {
+		for _, address := range slices.Sorted(maps.Keys(pool)) {
+			r.admitAddress(&r.ranges, address)
+		}
 	}
 }

@@ -73,7 +73,20 @@ func TestStrip(t *testing.T) {
 		{name: "a multicast range", object: podRange("239.1.0.0/24"), refused: `"239.1.0.0/24" (multicast)`},
 		{name: "a wide pool", kind: calicoPools, object: `{spec: {cidr: 10.0.0.0/8}}`, ranges: "10.0.0.0/8"},
 		{name: "an absurd pool", kind: calicoPools, object: `{spec: {cidr: "2000::/3"}}`, refused: `"2000::/3" (wider than /32)`},
-		{name: "a pool that only stops NAT", kind: calicoPools, object: `{spec: {cidr: 10.0.0.0/8, disabled: true, ipipMode: Never}}`},
+		{name: "all outside networks", kind: calicoV3Pools, object: `{spec: {cidr: 0.0.0.0/1, disabled: true, ipipMode: Never}}`},
+		{name: "a pool in the newer group", kind: calicoV3Pools, object: `{spec: {cidr: 10.1.0.0/16}}`, ranges: "10.1.0.0/16"},
+		{
+			name:   "OVN-Kubernetes, without its tenants' networks",
+			object: annotated(`k8s.ovn.org/node-subnets: '{"default":["10.128.0.0/23","fd01:0:0:1::/64"],"blue":["10.9.0.0/24"]}'`),
+			ranges: "10.128.0.0/23 fd01:0:0:1::/64",
+		},
+		{name: "OVN-Kubernetes, older", object: annotated(`k8s.ovn.org/node-subnets: '{"default":"10.128.0.0/23"}'`), ranges: "10.128.0.0/23"},
+		{name: "OVN-Kubernetes, damaged", object: annotated(`k8s.ovn.org/node-subnets: '[1]'`), refused: `"[1]" (not OVN's subnets)`},
+		{
+			name: "Cilium's ENI and Azure modes", kind: ciliumNodes,
+			object: `{spec: {ipam: {pool: {10.64.3.9: {resource: eni-1}, 10.64.0.7: {}}, ipv6-pool: {"2001:db8::7": {}}}}}`,
+			ranges: "10.64.0.7 10.64.3.9 2001:db8::7",
+		},
 		{name: "a pool being left", kind: calicoPools, object: `{spec: {cidr: 10.1.0.0/16, disabled: true, natOutgoing: true}}`, ranges: "10.1.0.0/16"},
 		{
 			name: "an API server that is not ready", kind: apiEndpoints,
@@ -106,13 +119,14 @@ func TestManySmallEntriesAreBounded(t *testing.T) {
 }
 
 func FuzzAdmit(f *testing.F) {
-	for _, seed := range []string{"10.0.0.5/24", "::/0", "::ffff:0:0/96", "::ffff:0:0/95", "fe80::1%a,::1", "224.0.0.0/16", ""} {
+	for _, seed := range []string{"10.0.0.5/24", "::/0", "::ffff:0:0/96", "::ffff:0:0/95", "fe80::1%a,::1", "224.0.0.0/16", `{"default":["10.0.0.0/23"]}`, ""} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		var r record
 		r.addAddresses(text)
 		r.addRanges(perNode, text)
+		r.readOVNSubnets(text)
 		for _, p := range slices.Concat(r.addresses, r.ranges) {
 			ip := p.Addr()
 			if !p.IsValid() || p != p.Masked() || p.Bits() < perNode.v4 || ip.Is4In6() || ip.IsUnspecified() || ip.IsLoopback() || ip.IsMulticast() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 
+	"portguard/internal/host"
 	"portguard/internal/members"
 	"portguard/internal/policy"
 )
@@ -14,19 +15,17 @@ type Supplier struct {
 
 	cluster *Cluster
 	stop    context.CancelFunc
+	// needs is what the policies ask for.
+	policies []*policy.Policy
+	needs    Needs
 }
 
 // Supply implements members.Supplier.
 func (s *Supplier) Supply(ctx context.Context, in *members.Inputs) {
-	needed := false
-	var selectors []string
-	for _, p := range in.Policies {
-		if p.Kubernetes && p.Mode != policy.Disabled {
-			needed, selectors = true, append(selectors, p.NodeSelectors()...)
-		}
+	if s.policies == nil || !slices.Equal(s.policies, in.Policies) {
+		s.policies, s.needs = slices.Clone(in.Policies), NeedsOf(in.Policies...)
 	}
-	slices.Sort(selectors)
-	selectors = slices.Compact(selectors)
+	needed := !s.needs.OwnNodeOnly
 	// An open node has to say so too, or its condition would go on calling it guarded.
 	if writes := s.Options.NodeCondition || s.Options.Events || s.Options.LiftTaint != ""; !needed && !writes {
 		if s.cluster != nil {
@@ -35,25 +34,27 @@ func (s *Supplier) Supply(ctx context.Context, in *members.Inputs) {
 		}
 		return
 	}
-	if err := s.start(ctx, in.Facts, selectors); err != nil {
+	if err := s.start(ctx, in.Facts); err != nil {
 		in.Incomplete, in.Failing = in.Incomplete || needed, true
 		in.Gaps = append(in.Gaps, members.Gap{Name: NoteAPI, Detail: err.Error()})
 		return
 	}
-	s.cluster.SetSelectors(selectors)
+	s.cluster.SetNeeds(s.needs)
 	// Asked before the facts, so that those are at least as new.
 	in.Incomplete = in.Incomplete || needed && !s.cluster.Synced()
 	notes := s.cluster.Notes()
 	in.Facts, in.Gaps = s.cluster.Facts(), append(in.Gaps, notes...)
-	in.Failing = in.Failing || slices.ContainsFunc(notes, func(note Note) bool { return note.Name == NoteAPI })
+	in.Failing = in.Failing || slices.ContainsFunc(notes, func(note Note) bool {
+		return note.Name == NoteAPI || note.Name == NotePublication
+	})
 }
 
-func (s *Supplier) start(ctx context.Context, saved policy.Facts, selectors []string) (err error) {
+func (s *Supplier) start(ctx context.Context, saved policy.Facts) (err error) {
 	if s.cluster != nil {
 		return nil
 	}
 	options := s.Options
-	options.Saved, options.Selectors = saved, selectors
+	options.Saved, options.Needs = saved, s.needs
 	ctx, s.stop = context.WithCancel(ctx)
 	if s.cluster, err = Start(ctx, options); err != nil {
 		s.stop()
@@ -62,7 +63,7 @@ func (s *Supplier) start(ctx context.Context, saved policy.Facts, selectors []st
 }
 
 // Report tells the cluster what the kernel holds, if the node is ready, or else why it is not.
-func (s *Supplier) Report(enforced *policy.Ruleset, notReady string) {
+func (s *Supplier) Report(enforced *policy.Ruleset, here *host.Snapshot, notReady string) {
 	if s.cluster == nil {
 		return
 	}
@@ -71,12 +72,7 @@ func (s *Supplier) Report(enforced *policy.Ruleset, notReady string) {
 	} else {
 		s.cluster.Report(enforced.Mode, "")
 	}
-	if enforced == nil {
-		return
-	}
-	for _, zone := range enforced.Zones {
-		if zone.Name == policy.ZonePods {
-			s.cluster.SetPodZone(zone.Members)
-		}
+	if here != nil {
+		s.cluster.SetLinks(here.Interfaces)
 	}
 }
