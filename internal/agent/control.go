@@ -56,10 +56,14 @@ type call struct {
 }
 
 type reply struct {
+	// Verb is the call's, if the daemon knows what a verb is.
+	Verb    string
 	Report  report
 	Outcome Outcome
 	Error   string
 }
+
+var errOtherRelease = errors.New("the daemon is of another release than this command, and cannot do that; restart it")
 
 // settle carries out a call that ends a trial.
 func (r *reconciler) settle(c call) (Outcome, error) {
@@ -69,7 +73,7 @@ func (r *reconciler) settle(c call) (Outcome, error) {
 	case verbRollback:
 		return r.rollback()
 	}
-	return Outcome{}, fmt.Errorf("the daemon cannot %q; restart it, so that it is the same release as this command", c.Verb)
+	return Outcome{}, errOtherRelease
 }
 
 // withSocketPath gives use a name for the socket that fits a socket address, however long the directory's is.
@@ -98,7 +102,11 @@ func (c client) report(ctx context.Context) (*report, error) {
 
 func (c client) ask(ctx context.Context, what call) (Outcome, error) {
 	answer, err := c.exchange(ctx, what)
-	if err == nil && answer.Error != "" {
+	switch {
+	case err != nil:
+	case answer.Verb != what.Verb:
+		err = errOtherRelease
+	case answer.Error != "":
 		err = errors.New(answer.Error)
 	}
 	return answer.Outcome, err
@@ -177,7 +185,7 @@ func (d *daemon) answer(ctx context.Context, conn net.Conn) {
 	if json.NewDecoder(conn).Decode(&what) != nil {
 		return
 	}
-	var out reply
+	out := reply{Verb: what.Verb}
 	if what.Verb != "" {
 		var err error
 		if out.Outcome, err = d.carryOut(ctx, what); err != nil {

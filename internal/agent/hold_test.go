@@ -172,6 +172,9 @@ func TestCommandsCanBeRepeatedAndSayWhatChanged(t *testing.T) {
 	}
 	n.Write(n.Config, guarding(portA))
 	changes(t, n, true, "apply", "--dry-run")
+	if _, err := os.Stat(n.StateDir); err == nil {
+		t.Error("a dry run made the state directory")
+	}
 	n.Guards()
 	twice("apply")
 	changes(t, n, false, "apply", "--dry-run")

@@ -71,6 +71,25 @@ func (n Node) write(ctx context.Context, self state.Holder, timers *state.Trial)
 	return s, nil
 }
 
+// forApply takes no lock for a dry run, which leaves no mark in the state directory either.
+func (n Node) forApply(ctx context.Context, dryRun bool) (*session, error) {
+	if !dryRun {
+		return n.write(ctx, state.Holder{Command: "apply"}, nil)
+	}
+	if daemon, _ := state.Daemon(); daemon != nil {
+		return nil, &state.BusyError{Holder: *daemon}
+	}
+	s, err := n.newSession()
+	if err != nil {
+		return nil, err
+	}
+	if err := s.open(nil); err != nil {
+		s.close()
+		return nil, err
+	}
+	return s, nil
+}
+
 // close releases the lock. What the kernel enforces stays.
 func (s *session) close() {
 	_ = s.guard.Close()
@@ -81,7 +100,7 @@ func (s *session) close() {
 
 // lockWarnings tells of a lock that is weaker than it should be.
 func (s *session) lockWarnings() []string {
-	if s.lock.FileErr == nil {
+	if s.lock == nil || s.lock.FileErr == nil {
 		return nil
 	}
 	return []string{fmt.Sprintf("a portguard that runs as another user is not locked out: %v", s.lock.FileErr)}
@@ -139,7 +158,7 @@ func (n Node) Apply(ctx context.Context, source config.Source, options Options, 
 	if err != nil {
 		return out, err
 	}
-	s, err := n.write(ctx, state.Holder{Command: "apply"}, nil)
+	s, err := n.forApply(ctx, options.DryRun)
 	if DaemonIn(err) != nil {
 		return n.handOver(ctx, request, options, err)
 	}

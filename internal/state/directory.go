@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/host"
@@ -113,26 +112,3 @@ func sameFile(a, b string) bool {
 	second, err := os.Stat(b)
 	return err == nil && os.SameFile(first, second)
 }
-
-// LateMount names the mount that holds a directory if it needs the network, and so comes after the boot unit. Else it is empty.
-func LateMount(dir string) string {
-	mounts, _ := mountinfo.GetMounts(nil)
-	return lateMountAmong(mounts, dir)
-}
-
-func lateMountAmong(mounts []*mountinfo.Info, dir string) string {
-	var holder *mountinfo.Info
-	for _, mount := range mounts {
-		if strings.HasPrefix(dir+"/", strings.TrimSuffix(mount.Mountpoint, "/")+"/") && (holder == nil || len(mount.Mountpoint) >= len(holder.Mountpoint)) {
-			holder = mount
-		}
-	}
-	// The initramfs has mounted the root, whatever it is.
-	if holder == nil || holder.Mountpoint == "/" || !slices.Contains(networkFilesystems, strings.TrimPrefix(holder.FSType, "fuse.")) {
-		return ""
-	}
-	return holder.Mountpoint
-}
-
-// networkFilesystems holds the types that systemd mounts after the network.
-var networkFilesystems = strings.Fields("afs ceph cifs davfs gfs gfs2 glusterfs lustre ncp ncpfs nfs nfs4 ocfs2 orangefs pvfs2 smb3 smbfs sshfs")

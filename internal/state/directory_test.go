@@ -52,8 +52,8 @@ func TestANetworkMountIsTooLateForBoot(t *testing.T) {
 		{Mountpoint: "/", FSType: "nfs"}, {Mountpoint: "/srv", FSType: "nfs4"},
 		{Mountpoint: "/srv/disk", FSType: "ext4"}, {Mountpoint: "/mnt", FSType: "fuse.sshfs"},
 	}
-	for dir, want := range map[string]string{"/var/lib/p": "", "/srv/p": "/srv", "/srv": "/srv", "/srv2/p": "", "/srv/disk/p": "", "/mnt/p": "/mnt"} {
-		if got := lateMountAmong(mounts, dir); got != want {
+	for dir, want := range map[string]string{"/var/lib/p": "", "/srv/p": "/srv", "/srv": "/srv", "/srv2/p": "", "/srv/disk/p": "/srv", "/mnt/p": "/mnt", "/san/p": "/san"} {
+		if got := lateMountAmong(mounts, "/dev/sdb /san xfs noatime,_netdev\n#/dev/sdc /var xfs _netdev\n", dir); got != want {
 			t.Errorf("%s: want %q, got %q", dir, want, got)
 		}
 	}

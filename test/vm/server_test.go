@@ -223,7 +223,8 @@ func (s server) slowState(t *testing.T) {
 
 func (s server) networkState(t *testing.T) {
 	s.Run(t, `systemctl stop portguard; umount /var/lib/portguard; rmdir /var/lib/portguard; mv /srv/state /var/lib/portguard
-		echo 'files:/state /var/lib/portguard nfs defaults' >/etc/fstab; systemctl daemon-reload`)
+		echo '/dev/sdz /var/lib/portguard ext4 _netdev' >/etc/fstab; systemctl daemon-reload`)
+	wantText(t, s.Run(t, "portguard status"), "late-state")
 	if found := s.Run(t, "systemd-analyze verify --man=no default.target 2>&1 || true"); strings.Contains(found, "cycle") {
 		t.Errorf("the next boot would break:\n%s", found)
 	}
