@@ -113,6 +113,9 @@ func (a *app) printPlan(result *planResult) {
 		t := newTable("PORTS", "RULE", "CHANGE")
 		for _, change := range result.Changes {
 			ports, rule := wording.Abridge(change.Ports, len(change.Ports), 4, "-"), cmp.Or(change.After.Rule, change.Before.Rule)
+			if change.OfPods {
+				ports += " of other nodes, for pods"
+			}
 			for _, effect := range effectsOf(change) {
 				t.add(ports, rule, effect)
 				ports, rule = "", ""

@@ -118,7 +118,7 @@ func (r *reconciler) checkAgainstUnknown(c change) error {
 
 // lacksMembers holds a revision that would audit, for want of members, a port that an earlier one enforces.
 func lacksMembers(next *state.Revision, earlier ...*state.Revision) error {
-	if !slices.ContainsFunc(next.Ruleset.Rules, wantsMembers) {
+	if !next.Ruleset.WantsMembers() {
 		return nil
 	}
 	for _, before := range earlier {
@@ -146,7 +146,9 @@ func portsOf(opened []policy.Opening) string {
 	var ports []string
 	for _, opening := range opened {
 		for _, portRange := range opening.Ports {
-			ports = append(ports, portRange.String())
+			if text := portRange.String(); !slices.Contains(ports, text) {
+				ports = append(ports, text)
+			}
 		}
 	}
 	if len(ports) > most {

@@ -36,6 +36,12 @@ func (r *readings) gaps(rs *policy.Ruleset, h *host.Snapshot, conntrack *Conntra
 		"local-pods", "with no fallback, packets from this node's own pods are judged only if they cross a bridge")
 	add(!table, "host-changes", "with no fallback, a new address or interface is open until the daemon or `apply` sees it")
 	add(table && len(r.fast.Lag) > 0, "host-changes", "only nftables covers this: %s", strings.Join(r.fast.Lag, "; "))
+	if len(rs.PodGuard.Rules) > 0 {
+		const passing = "so a pod that is masqueraded to this node's address can pass rules that are meant for nodes"
+		plugin := h.DatapathOutsideNetfilter()
+		add(!table, "pod-bypass", "only the fallback judges what pods send to other nodes, %s; switch it on", passing)
+		add(table && plugin != "", "pod-bypass", "%s may forward pods' packets past netfilter, %s; keep pods from those ports with its own network policy", plugin, passing)
+	}
 	add(r.fast.Clsact, "clsact", "this kernel has no TCX, and a CNI may delete the tc filter until the daemon puts it back")
 	add(len(behind) > 0, "behind-filter", "another kind of tc filter holds priority 1 on %q, and runs before the fast path", behind)
 

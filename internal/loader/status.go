@@ -111,8 +111,7 @@ func (r *readings) status(rs *policy.Ruleset, h *host.Snapshot, counts map[polic
 	if rs == nil {
 		return s
 	}
-	for i := range rs.Rules {
-		rule := &rs.Rules[i]
+	for _, rule := range rs.Counted() {
 		s.Rules = append(s.Rules, RuleStatus{Name: rule.Name, Mode: rule.Mode, Count: counts[rule.ID()]})
 	}
 	s.Enforcing = s.Digest == rs.Digest() && len(s.Drift) == 0

@@ -29,6 +29,7 @@ func (c *compiler) sharePorts() []*claim {
 	for _, spec := range c.policy.Rules {
 		switch possible, certain := c.applies(spec); {
 		case !possible:
+			c.ruleset.Elsewhere = append(c.ruleset.Elsewhere, ruleOf(spec))
 		case spec.Profile == "":
 			own = append(own, c.claimOf(spec, certain))
 		default:
@@ -36,6 +37,9 @@ func (c *compiler) sharePorts() []*claim {
 		}
 	}
 	takings := shareAmongProfiles(claims)
+	if c.policy.GuardPods {
+		c.ruleset.PodGuard = c.guardPods(claims)
+	}
 	for _, upper := range slices.Backward(own) {
 		if !upper.certain {
 			claims = slices.Concat([]*claim{upper}, c.onlyNarrow(upper, claims), claims)
@@ -56,17 +60,26 @@ func (c *compiler) sharePorts() []*claim {
 
 func (c *compiler) claimOf(spec *RuleSpec, certain bool) *claim {
 	allowed := c.zones.allowed(spec)
-	cl := &claim{
-		Rule: Rule{Name: spec.Name, Mode: spec.Mode, Ports: spec.Ports, Public: spec.Public, Allow: spec.Allow, Profile: spec.Profile},
-		spec: spec, missing: allowed.missing, certain: certain,
-	}
+	cl := &claim{Rule: ruleOf(spec), spec: spec, missing: allowed.missing, certain: certain}
 	for _, p := range allowed.parts {
 		cl.sets = append(cl.sets, p.IPSet)
 	}
 	if len(cl.missing) > 0 && cl.Enforces() { // Enforcing could cut off a member.
-		cl.Mode, cl.AuditReason = Audit, "the members of "+wording.Enumerate(cl.missing, "and")+" are not known yet"
+		cl.Mode, cl.AuditReason = Audit, notKnownYet(cl.missing)
 	}
 	return cl
+}
+
+func ruleOf(spec *RuleSpec) Rule {
+	rule := Rule{Name: spec.Name, Mode: spec.Mode, Ports: spec.Ports, Public: spec.Public, Allow: spec.Allow, Profile: spec.Profile}
+	if spec.OnNodes != nil {
+		rule.OnNodes = spec.OnNodes.String()
+	}
+	return rule
+}
+
+func notKnownYet(zones []string) string {
+	return "the members of " + wording.Enumerate(zones, "and") + " are not known yet"
 }
 
 func (cl *claim) giveUp(ports PortSet) { cl.Ports = PortSet(cl.Ports).Without(ports) }
@@ -130,7 +143,7 @@ func (c *compiler) onlyNarrow(upper *claim, below []*claim) (joint []*claim) {
 		}
 	}
 	if lost := named.Without(upper.Ports); len(lost) > 0 {
-		c.Warnf(upper.spec.At, "this node's labels are not known, so on %s the rule %q admits nobody whom the rules below it keep out: set the labels under `labels`",
+		c.warnUntilKnown(upper.spec.At, "this node's labels are not known, so on %s the rule %q admits nobody whom the rules below it keep out: set the labels under `labels`",
 			lost, upper.Name)
 	}
 	return joint

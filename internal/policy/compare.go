@@ -35,6 +35,8 @@ type Change struct {
 	// Gained and Lost compare who is allowed. They are empty if either state is PortOpen.
 	Gained []Sources `json:"gained"`
 	Lost   []Sources `json:"lost"`
+	// OfPods is set if the change is to what pods may send through this node to other nodes.
+	OfPods bool `json:"ofPods,omitempty"`
 }
 
 // Sources is some addresses, on some interfaces.
@@ -49,18 +51,20 @@ type Sources struct {
 func Compare(before, after *Ruleset) []Change {
 	changes := []Change{}
 	for _, o := range overlaps(before, after, (*Rule).Guards) {
-		change := Change{Before: accessOf(o.Before), After: accessOf(o.After), Gained: []Sources{}, Lost: []Sources{}}
-		if o.Before != nil && o.After != nil {
-			old, next := before.setsOf(o.Before), after.setsOf(o.After)
-			change.Gained, change.Lost = sourcesOf(onlyIn(next, old)), sourcesOf(onlyIn(old, next))
+		if change, differs := changeOf(o, before.setsOf(o.Before), after.setsOf(o.After)); differs {
+			changes = append(changes, change)
 		}
-		if change.Before.State == change.After.State && len(change.Gained)+len(change.Lost) == 0 {
-			continue
-		}
-		change.Ports = wording.Strings(o.Ports)
-		changes = append(changes, change)
 	}
-	return changes
+	return append(changes, changesForPods(before.podGuard(), after.podGuard())...)
+}
+
+// changeOf takes whom the two rules allow.
+func changeOf(o Opening, old, next []IPSet) (change Change, differs bool) {
+	change = Change{wording.Strings(o.Ports), accessOf(o.Before), accessOf(o.After), []Sources{}, []Sources{}, o.OfPods}
+	if change.Before.State != PortOpen && change.After.State != PortOpen {
+		change.Gained, change.Lost = sourcesOf(onlyIn(next, old)), sourcesOf(onlyIn(old, next))
+	}
+	return change, change.Before.State != change.After.State || len(change.Gained)+len(change.Lost) > 0
 }
 
 // Opening is some ports on which one Ruleset lets in someone whom another dropped.
@@ -68,15 +72,18 @@ type Opening struct {
 	Ports []PortRange
 	// Before and After decide the ports. After is nil if no rule names them.
 	Before, After *Rule
+	// OfPods is set if the ports are those of other nodes, and the rules the PodGuard's.
+	OfPods bool
 }
 
 // Opened returns every port on which after lets in someone whom before drops. It knows no host, so it
 // leaves aside the sources that count as forged there.
 // A Ruleset that is nil or disabled guards nothing.
 func Opened(before, after *Ruleset) []Opening {
-	return slices.DeleteFunc(overlaps(before, after, func(*Rule) bool { return true }), func(o Opening) bool {
+	opened := slices.DeleteFunc(overlaps(before, after, func(*Rule) bool { return true }), func(o Opening) bool {
 		return len(onlyIn(after.passing(o.After), before.passing(o.Before))) == 0
 	})
+	return append(opened, openedToPods(before.podGuard(), after.podGuard())...)
 }
 
 // overlaps groups all ports by the pair of rules that decide them, in the order of the ports.
@@ -87,7 +94,7 @@ func overlaps(before, after *Ruleset, counts func(*Rule) bool) []Opening {
 	for beforeRule, beforePorts := range before.portsByRule(counts) {
 		for afterRule, afterPorts := range next {
 			if common := beforePorts.Intersect(afterPorts); len(common) > 0 {
-				all = append(all, Opening{common, beforeRule, afterRule})
+				all = append(all, Opening{Ports: common, Before: beforeRule, After: afterRule})
 			}
 		}
 	}
@@ -121,7 +128,7 @@ var everyPort = func() (all PortSet) {
 }()
 
 func accessOf(rule *Rule) Access {
-	if rule == nil {
+	if rule == nil || rule.Public {
 		return Access{State: PortOpen, Allow: []string{}}
 	}
 	access := Access{State: PortAudited, Rule: rule.Name, Allow: append([]string{}, rule.Allow...)}
@@ -132,6 +139,9 @@ func accessOf(rule *Rule) Access {
 }
 
 func (rs *Ruleset) setsOf(rule *Rule) []IPSet {
+	if rule == nil {
+		return nil
+	}
 	sets := make([]IPSet, len(rule.IPSets))
 	for i, index := range rule.IPSets {
 		sets[i] = rs.IPSets[index]

@@ -37,6 +37,9 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 	c.addZones()
 	c.hintAtListing(claims)
 	c.warnOfAuditing(claims)
+	c.warnOfAuditingPods()
+	c.warnOfUnmatched()
+	c.warnOfGuessedPods()
 	rs.Warnings = slices.Concat(p.Warnings, c.warnings)
 	return rs, nil
 }
@@ -98,11 +101,22 @@ func (c *compiler) warnOfAuditing(claims []*claim) {
 	}
 	for i, rule := range c.ruleset.Rules {
 		if rules := names[rule.AuditReason]; len(rules) == 1 {
-			c.Warnf(claims[i].spec.At, "the rule %s only audits: %s", rules[0], rule.AuditReason)
+			c.warnUntilKnown(claims[i].spec.At, "the rule %s only audits: %s", rules[0], rule.AuditReason)
 		} else if len(rules) > 1 {
-			c.Warnf(claims[i].spec.At, "the rules %s only audit: %s", wording.Enumerate(rules, "and"), rule.AuditReason)
+			c.warnUntilKnown(claims[i].spec.At, "the rules %s only audit: %s", wording.Enumerate(rules, "and"), rule.AuditReason)
 		}
 		delete(names, rule.AuditReason)
+	}
+}
+
+// warnOfAuditingPods adds the rules that warnOfAuditing has not named.
+func (c *compiler) warnOfAuditingPods() {
+	for _, rule := range c.ruleset.PodGuard.Rules {
+		named := slices.ContainsFunc(c.ruleset.Rules, func(here Rule) bool { return here.Name == rule.Name && here.AuditReason != "" })
+		if rule.AuditReason != "" && !named {
+			spec := c.policy.Rules[slices.IndexFunc(c.policy.Rules, func(ru *RuleSpec) bool { return ru.Name == rule.Name })]
+			c.warnUntilKnown(spec.At, "no pod is dropped on its way to %s of another node: %s", PortSet(rule.Ports), rule.AuditReason)
+		}
 	}
 }
 

@@ -19,12 +19,16 @@ type Findings struct {
 // Failf adds a mistake.
 func (f *Findings) Failf(at Position, format string, args ...any) {
 	f.Failures++
-	f.mistakes = addProblem(f.mistakes, Problem{at, fmt.Sprintf(format, args...)})
+	f.mistakes = addProblem(f.mistakes, Problem{Position: at, Message: fmt.Sprintf(format, args...)})
 }
 
 // Warnf adds a warning.
 func (f *Findings) Warnf(at Position, format string, args ...any) {
-	f.warnings = addProblem(f.warnings, Problem{at, fmt.Sprintf(format, args...)})
+	f.warnings = addProblem(f.warnings, Problem{Position: at, Message: fmt.Sprintf(format, args...)})
+}
+
+func (f *Findings) warnUntilKnown(at Position, format string, args ...any) {
+	f.warnings = addProblem(f.warnings, Problem{at, fmt.Sprintf(format, args...), true})
 }
 
 // addProblem leaves out repeats, which come from text that an alias uses again.

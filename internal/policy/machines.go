@@ -38,8 +38,29 @@ func (r *resolver) withJoiningMachines(allowed resolution) resolution {
 			set.Members = set.Members.Union(private.Without(nodes.Except).Without(controlPlane.Except))
 		}
 	}
+	if r.policy.GuardPods {
+		set.Members = set.Members.Without(r.onlyPods(machines))
+	}
 	allowed.parts = append(allowed.parts, part{set, true})
 	return allowed
+}
+
+// onlyPods returns the pods' addresses, without the ranges from which a joining machine may take its own.
+func (r *resolver) onlyPods(machines addrset.Set) addrset.Set {
+	pods := setOfFacts(r.facts.Zones[ZonePods])
+	// Those in a CNI's range are tunnel addresses, unless the range was laid over the machines' network.
+	if outside := machines.Without(pods); outside.IsEmpty() {
+		pods = addrset.Set{}
+	} else {
+		machines = outside
+	}
+	var listed addrset.Builder
+	for prefix := range r.zone(ZonePods).Members.Prefixes() {
+		if addrset.Of(prefix).Intersect(machines).IsEmpty() {
+			listed.AddPrefix(prefix)
+		}
+	}
+	return pods.Union(listed.Set()).Union(setOfFacts(r.facts.PodAddresses))
 }
 
 // machines returns the members of nodes and control-plane, without defaults, and which of the two are not known.
@@ -91,9 +112,13 @@ func (c *compiler) hintAtListing(claims []*claim) {
 			subnets = append(subnets, strconv.Quote(subnet.String()))
 		}
 	}
+	passing := wording.Enumerate(ranges, "and")
+	if pods := c.ruleset.PodGuard.Pods; !pods.IsEmpty() && pods.Intersect(private).IsEmpty() {
+		passing += " but the pods"
+	}
 	c.ruleset.Hints = append(c.ruleset.Hints, fmt.Sprintf(
 		"so that machines can join, all of %s passes %s; to narrow this to the machines' subnet, add `nodes: [%s]` under `zones`",
-		wording.Enumerate(ranges, "and"), wording.Enumerate(rules, "and"), strings.Join(subnets, ", ")))
+		passing, wording.Enumerate(rules, "and"), strings.Join(subnets, ", ")))
 }
 
 // subnetsAround returns the /24s and /64s of the members, widened until they are few enough for one line.

@@ -96,12 +96,18 @@ type ZoneRef struct {
 	At   Position
 }
 
-// NodeSelectors returns the zones' fromNodes selectors, sorted: the keys of Facts.FromNodes.
+// NodeSelectors returns the keys of Facts.FromNodes, sorted: the zones' fromNodes selectors and,
+// so that pods are judged by their destination's rules, the rules' onNodes.
 func (p *Policy) NodeSelectors() []string {
 	var selectors []string
 	for _, z := range p.Zones {
 		if z.FromNodes != "" {
 			selectors = append(selectors, z.FromNodes)
+		}
+	}
+	for _, ru := range p.Rules {
+		if p.GuardPods && ru.OnNodes != nil {
+			selectors = append(selectors, ru.OnNodes.String())
 		}
 	}
 	slices.Sort(selectors)

@@ -18,6 +18,8 @@ type Position struct {
 type Problem struct {
 	Position
 	Message string `json:"message"`
+	// UntilKnown is set for a warning that only tells of an answer that Kubernetes has yet to give.
+	UntilKnown bool `json:"untilKnown,omitempty"`
 }
 
 // String is always one line, whatever the file is called.

@@ -70,15 +70,20 @@ func (r *resolver) given(name string) bool {
 
 // allowed returns everyone whom a rule lets in.
 func (r *resolver) allowed(ru *RuleSpec) resolution {
+	if ru.NeedsListedMembers {
+		return r.withJoiningMachines(r.named(ru))
+	}
+	return r.named(ru)
+}
+
+// named returns those in a rule's allow list.
+func (r *resolver) named(ru *RuleSpec) resolution {
 	var all resolution
 	for _, ref := range ru.Zones {
 		all = all.plus(r.resolve(ref.Name))
 	}
 	if !ru.Inline.IsEmpty() {
 		all.parts = append(all.parts, part{IPSet: IPSet{Name: "rule:" + ru.Name, Members: ru.Inline}})
-	}
-	if ru.NeedsListedMembers {
-		return r.withJoiningMachines(all)
 	}
 	return all
 }

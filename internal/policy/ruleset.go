@@ -58,7 +58,11 @@ type Ruleset struct {
 	IPSets []IPSet
 	// Rules holds the rules that apply on this node, in order.
 	Rules []Rule
+	// PodGuard judges what pods send through this node to other nodes. Only the fallback enforces it.
+	PodGuard PodGuard
 
+	// Elsewhere holds, as written, the rules that `onNodes` keeps from this node, for reports. They have no IPSets.
+	Elsewhere []Rule
 	// Zones holds the resolved members of each zone, for reports. The layers use IPSets.
 	Zones []ResolvedZone
 	// Warnings holds what compiling has to tell the operator.
@@ -113,6 +117,8 @@ type Rule struct {
 	Allow []string
 	// Profile names the profile that supplied the rule, if one did.
 	Profile string
+	// OnNodes is the rule's selector, if it has one.
+	OnNodes string
 	// AuditReason is set only if the rule was meant to enforce and audits for want of members. It says whose.
 	AuditReason string
 }
@@ -131,6 +137,11 @@ func IDOf(name string) RuleID {
 
 // ID returns the rule's ID.
 func (r *Rule) ID() RuleID { return IDOf(r.Name) }
+
+// Names reports whether the port is among the rule's.
+func (r *Rule) Names(protocol Protocol, port uint16) bool {
+	return slices.ContainsFunc(r.Ports, func(ports PortRange) bool { return ports.Contains(protocol, port) })
+}
 
 // Guards reports whether the rule can drop or audit anything.
 func (r *Rule) Guards() bool { return !r.Public && len(r.Ports) > 0 }
@@ -151,11 +162,28 @@ func (rs *Ruleset) NamesInterface(name string) bool {
 	})
 }
 
-// RuleNames maps the ID of every rule, and of HiddenPorts, to its name.
+// Counted returns the rules under which packets are counted: Rules, and then those that judge only pods here.
+func (rs *Ruleset) Counted() []Rule {
+	counted := slices.Clone(rs.Rules)
+	for _, r := range rs.PodGuard.Rules {
+		if r.Guards() && !slices.ContainsFunc(rs.Rules, func(here Rule) bool { return here.Name == r.Name }) {
+			counted = append(counted, r.Rule)
+		}
+	}
+	return counted
+}
+
+// WantsMembers reports whether any rule gives way because Kubernetes has not answered.
+func (rs *Ruleset) WantsMembers() bool {
+	return slices.ContainsFunc(rs.Rules, func(r Rule) bool { return r.AuditReason != "" }) ||
+		slices.ContainsFunc(rs.PodGuard.Rules, func(r PodRule) bool { return r.AuditReason != "" })
+}
+
+// RuleNames maps the ID of every rule that is counted, and of HiddenPorts, to its name.
 func (rs *Ruleset) RuleNames() map[RuleID]string {
 	names := map[RuleID]string{IDOf(HiddenPorts): HiddenPorts}
-	for i := range rs.Rules {
-		names[rs.Rules[i].ID()] = rs.Rules[i].Name
+	for _, rule := range rs.Counted() {
+		names[rule.ID()] = rule.Name
 	}
 	return names
 }
@@ -168,6 +196,10 @@ func (rs *Ruleset) Digest() string {
 	}
 	for _, rule := range rs.Rules {
 		text = fmt.Appendf(text, "rule %q %s %d %t %d\n", rule.Name, rule.Mode, rule.Ports, rule.Public, rule.IPSets)
+	}
+	for _, rule := range rs.PodGuard.Rules {
+		text = fmt.Appendf(text, "pods %q %s %d %t %x %x %x\n", rule.Name, rule.Mode, rule.Ports, rule.Public,
+			rs.PodGuard.Pods.Digest(), rule.Nodes.Digest(), rule.Admitted.Digest())
 	}
 	sum := sha256.Sum256(text)
 	return hex.EncodeToString(sum[:16])

@@ -74,7 +74,7 @@ func (rs *Ruleset) Judge(p Packet) Verdict {
 // RuleFor returns the rule that decides a port, or nil.
 func (rs *Ruleset) RuleFor(protocol Protocol, port uint16) *Rule {
 	for i := range rs.Rules {
-		if slices.ContainsFunc(rs.Rules[i].Ports, func(r PortRange) bool { return r.Contains(protocol, port) }) {
+		if rs.Rules[i].Names(protocol, port) {
 			return &rs.Rules[i]
 		}
 	}

@@ -22,13 +22,15 @@ type storedRuleset struct {
 	Interfaces []string         `json:"interfaces,omitempty"`
 	IPSets     []storedSet      `json:"ipSets,omitempty"`
 	Rules      []storedRule     `json:"rules,omitempty"`
+	PodGuard   *storedPodGuard  `json:"podGuard,omitempty"`
+	Elsewhere  []storedRule     `json:"elsewhere,omitempty"`
 	Warnings   []policy.Problem `json:"warnings,omitempty"`
 	Waiting    []string         `json:"waiting,omitempty"`
 	Hints      []string         `json:"hints,omitempty"`
 }
 
 type storedSet struct {
-	Name string   `json:"name"`
+	Name string   `json:"name,omitempty"`
 	Zone string   `json:"zone,omitempty"`
 	Via  []string `json:"via,omitempty"`
 	// Ranges holds "FIRST-LAST" or "ADDRESS" for each range. For a large set they are in the file that Digest names.
@@ -45,7 +47,19 @@ type storedRule struct {
 	IPSets      []int       `json:"ipSets,omitempty"`
 	Allow       []string    `json:"allow,omitempty"`
 	Profile     string      `json:"profile,omitempty"`
+	OnNodes     string      `json:"onNodes,omitempty"`
 	AuditReason string      `json:"auditReason,omitempty"`
+}
+
+type storedPodGuard struct {
+	Pods  storedSet       `json:"pods"`
+	Rules []storedPodRule `json:"rules"`
+}
+
+type storedPodRule struct {
+	Rule     storedRule `json:"rule"`
+	Nodes    storedSet  `json:"nodes"`
+	Admitted storedSet  `json:"admitted"`
 }
 
 func (f files) store(rs *policy.Ruleset) *storedRuleset {
@@ -54,44 +68,82 @@ func (f files) store(rs *policy.Ruleset) *storedRuleset {
 		Warnings: rs.Warnings, Waiting: rs.Waiting, Hints: rs.Hints,
 	}
 	for _, set := range rs.IPSets {
-		stored := storedSet{Name: set.Name, Zone: set.Zone, Via: set.Via, Digest: digestOf(set.Members)}
-		if set.Members.Len() > mostInline {
-			f[stored.Digest] = func() []byte { return spell(set.Members) }
-		} else {
-			stored.Ranges = string(spell(set.Members))
-		}
+		stored := f.storeSet(set.Members)
+		stored.Name, stored.Zone, stored.Via = set.Name, set.Zone, set.Via
 		out.IPSets = append(out.IPSets, stored)
 	}
 	for _, r := range rs.Rules {
-		stored := storedRule{r.Name, r.Mode, nil, r.Public, r.IPSets, r.Allow, r.Profile, r.AuditReason}
-		for _, ports := range r.Ports {
-			stored.Ports = append(stored.Ports, [3]uint16{uint16(ports.Protocol), ports.First, ports.Last})
+		out.Rules = append(out.Rules, storeRule(r))
+	}
+	for _, r := range rs.Elsewhere {
+		out.Elsewhere = append(out.Elsewhere, storeRule(r))
+	}
+	if len(rs.PodGuard.Rules) > 0 {
+		out.PodGuard = &storedPodGuard{Pods: f.storeSet(rs.PodGuard.Pods)}
+		for _, r := range rs.PodGuard.Rules {
+			out.PodGuard.Rules = append(out.PodGuard.Rules, storedPodRule{storeRule(r.Rule), f.storeSet(r.Nodes), f.storeSet(r.Admitted)})
 		}
-		out.Rules = append(out.Rules, stored)
 	}
 	return out
 }
 
-func (s *Store) loadRuleset(in *storedRuleset) (*policy.Ruleset, error) {
+func (f files) storeSet(members addrset.Set) storedSet {
+	stored := storedSet{Digest: digestOf(members)}
+	if members.Len() > mostInline {
+		f[stored.Digest] = func() []byte { return spell(members) }
+	} else {
+		stored.Ranges = string(spell(members))
+	}
+	return stored
+}
+
+func storeRule(r policy.Rule) storedRule {
+	stored := storedRule{r.Name, r.Mode, nil, r.Public, r.IPSets, r.Allow, r.Profile, r.OnNodes, r.AuditReason}
+	for _, ports := range r.Ports {
+		stored.Ports = append(stored.Ports, [3]uint16{uint16(ports.Protocol), ports.First, ports.Last})
+	}
+	return stored
+}
+
+func (s *Store) loadRuleset(in *storedRuleset) (_ *policy.Ruleset, failure error) {
 	rs := &policy.Ruleset{
 		Mode: in.Mode, FastPath: in.FastPath, Fallback: in.Fallback, Interfaces: in.Interfaces,
 		Warnings: in.Warnings, Waiting: in.Waiting, Hints: in.Hints,
 	}
-	for _, set := range in.IPSets {
+	load := func(set storedSet) addrset.Set {
 		members, err := s.loadSet(set)
-		if err != nil {
-			return nil, err
-		}
-		rs.IPSets = append(rs.IPSets, policy.IPSet{Name: set.Name, Zone: set.Zone, Via: set.Via, Members: members})
+		failure = cmp.Or(failure, err)
+		return members
+	}
+	for _, set := range in.IPSets {
+		rs.IPSets = append(rs.IPSets, policy.IPSet{Name: set.Name, Zone: set.Zone, Via: set.Via, Members: load(set)})
 	}
 	for _, r := range in.Rules {
-		rule := policy.Rule{Name: r.Name, Mode: r.Mode, Public: r.Public, IPSets: r.IPSets, Allow: r.Allow, Profile: r.Profile, AuditReason: r.AuditReason}
-		for _, ports := range r.Ports {
-			rule.Ports = append(rule.Ports, policy.PortRange{Protocol: policy.Protocol(ports[0]), First: ports[1], Last: ports[2]})
+		rs.Rules = append(rs.Rules, r.load())
+	}
+	for _, r := range in.Elsewhere {
+		rs.Elsewhere = append(rs.Elsewhere, r.load())
+	}
+	if in.PodGuard != nil {
+		rs.PodGuard.Pods = load(in.PodGuard.Pods)
+		for _, r := range in.PodGuard.Rules {
+			rs.PodGuard.Rules = append(rs.PodGuard.Rules, policy.PodRule{Rule: r.Rule.load(), Nodes: load(r.Nodes), Admitted: load(r.Admitted)})
 		}
-		rs.Rules = append(rs.Rules, rule)
+	}
+	if failure != nil {
+		return nil, failure
 	}
 	return rs, nil
+}
+
+func (r storedRule) load() policy.Rule {
+	rule := policy.Rule{
+		Name: r.Name, Mode: r.Mode, Public: r.Public, IPSets: r.IPSets, Allow: r.Allow, Profile: r.Profile, OnNodes: r.OnNodes, AuditReason: r.AuditReason,
+	}
+	for _, ports := range r.Ports {
+		rule.Ports = append(rule.Ports, policy.PortRange{Protocol: policy.Protocol(ports[0]), First: ports[1], Last: ports[2]})
+	}
+	return rule
 }
 
 func (s *Store) loadSet(set storedSet) (_ addrset.Set, err error) {

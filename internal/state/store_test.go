@@ -90,9 +90,11 @@ func TestASavedRulesetDoesNotDependOnItsText(t *testing.T) {
 // A field that the stored form lacks would be lost at the next boot.
 func TestEveryFieldOfARulesetIsStored(t *testing.T) {
 	for live, stored := range map[reflect.Type]reflect.Type{
-		reflect.TypeFor[policy.Ruleset](): reflect.TypeFor[storedRuleset](),
-		reflect.TypeFor[policy.Rule]():    reflect.TypeFor[storedRule](),
-		reflect.TypeFor[policy.IPSet]():   reflect.TypeFor[storedSet](),
+		reflect.TypeFor[policy.Ruleset]():  reflect.TypeFor[storedRuleset](),
+		reflect.TypeFor[policy.Rule]():     reflect.TypeFor[storedRule](),
+		reflect.TypeFor[policy.PodGuard](): reflect.TypeFor[storedPodGuard](),
+		reflect.TypeFor[policy.PodRule]():  reflect.TypeFor[storedPodRule](),
+		reflect.TypeFor[policy.IPSet]():    reflect.TypeFor[storedSet](),
 	} {
 		for field := range live.Fields() {
 			if _, found := stored.FieldByName(field.Name); !found && field.Name != "Zones" && field.Name != "Members" {

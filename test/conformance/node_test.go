@@ -86,6 +86,8 @@ type node struct {
 	bpffs   string
 	guard   *loader.Guard
 	ruleset *policy.Ruleset
+	// facts is what Kubernetes says, to a policy that asks.
+	facts policy.Facts
 	// files holds zone files by name.
 	files map[string][]byte
 	// seen holds the names of the probes that have arrived.
@@ -168,7 +170,7 @@ func (n *node) compile(text string) *policy.Ruleset {
 		n.t.Fatalf("%v\n%s", err, text)
 	}
 	p.FastPath, p.Fallback = n.fastPath, n.fallback
-	ruleset, err := policy.Compile(p, policy.Facts{})
+	ruleset, err := policy.Compile(p, n.facts)
 	if err != nil {
 		n.t.Fatalf("%v\n%s", err, text)
 	}

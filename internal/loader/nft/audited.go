@@ -61,7 +61,11 @@ func (l *layout) keepAuditedSources(rule string) {
 
 // recordAuditedSource returns the chain that records the packet's source.
 func (l *layout) recordAuditedSource(rule string) string {
-	c := l.chain(ruleItem("audit", rule))
+	name := ruleItem("audit", rule)
+	if l.named[name] {
+		return name
+	}
+	c := l.chain(name)
 	overFew := encode(&expr.Limit{Type: expr.LimitTypePkts, Rate: 1, Unit: expr.LimitTimeHour, Burst: fewPackets, Over: true})
 	for _, f := range families {
 		source := tuple{arriving.peer(f)}.load()

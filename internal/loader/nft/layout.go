@@ -53,9 +53,13 @@ func (l *layout) shared(name string, build func(*chain)) string {
 }
 
 func (l *layout) baseChain(name string, hookNumber uint32, priority int32) *chain {
+	return l.typedChain("filter", name, hookNumber, priority)
+}
+
+func (l *layout) typedChain(kind, name string, hookNumber uint32, priority int32) *chain {
 	c := l.chain(name)
 	hook := attrs{}.Uint32(unix.NFTA_HOOK_HOOKNUM, hookNumber).Uint32(unix.NFTA_HOOK_PRIORITY, uint32(priority))
-	c.base = attrs{}.Nest(unix.NFTA_CHAIN_HOOK, hook).Text(unix.NFTA_CHAIN_TYPE, "filter").
+	c.base = attrs{}.Nest(unix.NFTA_CHAIN_HOOK, hook).Text(unix.NFTA_CHAIN_TYPE, kind).
 		Uint32(unix.NFTA_CHAIN_POLICY, uint32(expr.VerdictAccept))
 	return c
 }
@@ -83,6 +87,7 @@ func newLayout(in inputs, earlier *layout) *layout {
 		l.addArrivals(in)
 		l.addDepartures()
 	}
+	l.addPodGuard(&in.ruleset.PodGuard)
 	l.earlierZones = nil
 	return l
 }

@@ -23,10 +23,12 @@ func (l *layout) addRules(in inputs) {
 	for i, s := range in.ipSets {
 		from[i], to[i] = l.admit(in, s, len(s.Via) == 0), l.addIPSet(leaving, s, accept())
 	}
-	var enforced [][]int
-	for _, r := range in.ruleset.Rules {
+	for _, r := range in.ruleset.Counted() {
 		l.counters = append(l.counters, ruleItem(droppedCounter, r.Name), ruleItem(auditedCounter, r.Name))
 		l.keepAuditedSources(r.Name)
+	}
+	var enforced [][]int
+	for _, r := range in.ruleset.Rules {
 		if !r.Guards() {
 			continue
 		}
@@ -71,6 +73,10 @@ func (l *layout) audit(c *chain, name string) {
 	if l.named[fastPathChain] {
 		c.add("", jump(fastPathChain))
 	}
+	l.countAudited(c, name)
+}
+
+func (l *layout) countAudited(c *chain, name string) {
 	c.add("", jump(l.recordAuditedSource(name)))
 	c.add("", report(policy.Audited, policy.IDOf(name)))
 	c.add(name, count(ruleItem(auditedCounter, name)), accept())

@@ -229,7 +229,7 @@ func explain(err error) error {
 	case isAny(err, unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT, unix.EPROTO) &&
 		slices.Contains([]int{unix.NFT_MSG_NEWTABLE, unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_NEWSET, unix.NFT_MSG_NEWOBJ, unix.NFT_MSG_NEWRULE}, refused.Kind):
 		return fmt.Errorf("nftables is %w: the kernel lacks a part of it (%w); "+
-			"run `modprobe -a nft_fib_inet nft_limit nft_log nfnetlink_log nft_objref`, or set `fallback: none`", layer.ErrUnavailable, err)
+			"run `modprobe -a nft_chain_nat nft_fib_inet nft_limit nft_log nfnetlink_log nft_objref`, or set `fallback: none`", layer.ErrUnavailable, err)
 	}
 	return fmt.Errorf("change table inet %s: %w", tableName, err)
 }

@@ -51,7 +51,12 @@ func checkInvariants(t *testing.T, rs *policy.Ruleset) {
 			used[rs.IPSets[i].Name] = true
 		}
 	}
-	if len(used) != len(rs.IPSets) || len(rs.RuleNames()) != len(rs.Rules)+1 {
+	for _, rule := range rs.PodGuard.Rules {
+		if len(rule.Ports) == 0 || !slices.Equal(policy.NewPortSet(rule.Ports), rule.Ports) {
+			t.Errorf("the ports of %q for pods are none, or not sorted: %v", rule.Name, rule.Ports)
+		}
+	}
+	if len(used) != len(rs.IPSets) || len(rs.RuleNames()) != len(rs.Counted())+1 {
 		t.Errorf("an IP set is unused, or a name is repeated: %+v", rs)
 	}
 }
