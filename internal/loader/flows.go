@@ -1,6 +1,7 @@
 package loader
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -56,11 +57,14 @@ func (a *application) seedLateFlows() {
 	}
 	flows, err := ownFlows(a.want.Ruleset)
 	a.warn(err)
-	a.want.Flows, a.seeded = slices.DeleteFunc(flows, func(f host.Flow) bool { return early[f] }), true
+	a.want.Flows = slices.DeleteFunc(flows, func(f host.Flow) bool { return early[f] })
+	var failed error
 	if a.tx != nil {
-		a.warn(a.tx.Record(a.want.Flows))
+		failed = a.tx.Record(a.want.Flows)
 	}
 	if len(a.want.Flows) > 0 && a.hasTable {
-		a.warn(a.applyTable())
+		failed = errors.Join(failed, a.applyTable())
 	}
+	a.warn(failed)
+	a.seeded = failed == nil
 }

@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"testing"
 
+	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/host"
@@ -115,6 +116,21 @@ func TestARefusalIsNotForEver(t *testing.T) {
 	f.refused.until = f.refused.until.Add(-refusalPause)
 	labtest.Check(t, load(first))
 	if r := f.read(t, first); r.Unavailable != "" || r.Digest != first.Digest() {
+		t.Errorf("read back %+v", r)
+	}
+}
+
+func TestABuildThatFailsLeavesNothingUnfinished(t *testing.T) {
+	f, rs := newFixture(t, labtest.Namespace(t)), guarding(policy.TC, setOf("10.0.0.0/24"))
+	f.apply(t, rs)
+	counts := labtest.Keep(t, func() (*ebpf.Map, error) { return f.persistentMap(bpfMapCounts) })
+	labtest.Check(t, counts.Freeze())
+	renamed := guarding(policy.TC, setOf("10.0.0.0/24"))
+	renamed.Rules[0].Name = "needs a counter"
+	if err := f.ns.Do(func() error { return f.switchTo(renamed, nil) }); err == nil {
+		t.Fatal("the build did not fail")
+	}
+	if r := f.read(t, rs); r.Unfinished || len(r.Drift) > 0 {
 		t.Errorf("read back %+v", r)
 	}
 }

@@ -115,10 +115,11 @@ func (tx *Transaction) prepareTarget(hasFallback bool) error {
 	}
 	tx.path.tidied = false
 	target, err := tx.path.build(tx.plan.rules, hasFallback)
-	if err == nil {
-		tx.target = target
+	if err != nil {
+		return errors.Join(err, os.RemoveAll(tx.path.pin(nextDir)))
 	}
-	return err
+	tx.target = target
+	return nil
 }
 
 // needsGeneration reports whether the current one will not do, whatever the Ruleset.
