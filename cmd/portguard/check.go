@@ -16,16 +16,21 @@ import (
 // membersShown bounds a zone's members in the table and in JSON; a zone can have a million.
 const membersShownInTable, membersShownInJSON = 4, 1000
 
+// longestList bounds the ports and the sources in a row.
+const longestList = 8
+
 type checkResult struct {
-	Policy   string           `json:"policy"`
-	Mode     policy.Mode      `json:"mode"`
-	FastPath policy.FastPath  `json:"fastPath"`
-	Fallback policy.Fallback  `json:"fallback"`
-	Rules    []ruleResult     `json:"rules"`
-	Zones    []zoneResult     `json:"zones"`
-	Warnings []policy.Problem `json:"warnings"`
-	Waiting  []string         `json:"waiting"`
-	Hints    []string         `json:"hints"`
+	Policy   string          `json:"policy"`
+	Mode     policy.Mode     `json:"mode"`
+	FastPath policy.FastPath `json:"fastPath"`
+	Fallback policy.Fallback `json:"fallback"`
+	Rules    []ruleResult    `json:"rules"`
+	// Elsewhere holds the rules that `onNodes` keeps from this node.
+	Elsewhere []ruleResult     `json:"elsewhere"`
+	Zones     []zoneResult     `json:"zones"`
+	Warnings  []policy.Problem `json:"warnings"`
+	Waiting   []string         `json:"waiting"`
+	Hints     []string         `json:"hints"`
 }
 
 type ruleResult struct {
@@ -34,6 +39,7 @@ type ruleResult struct {
 	Ports       []string    `json:"ports"`
 	Allow       []string    `json:"allow"`
 	Profile     string      `json:"profile,omitempty"`
+	OnNodes     string      `json:"onNodes,omitempty"`
 	AuditReason string      `json:"auditReason,omitempty"`
 }
 
@@ -62,7 +68,7 @@ The exit status is 2 for a mistake and, with --strict, 1 for a warning.`,
 				return err
 			}
 			result := newCheckResult(loaded)
-			a.warnAbout(loaded.Ruleset)
+			a.warnInCheck(loaded)
 			for _, warning := range hostWarnings(loaded.Ruleset) {
 				a.warnf("%s", warning)
 				result.Warnings = append(result.Warnings, warning)
@@ -73,6 +79,21 @@ The exit status is 2 for a mistake and, with --strict, 1 for a warning.`,
 	}
 	cmd.Flags().BoolVar(&strict, "strict", false, "exit with status 1 if there is any warning")
 	return a.withClusterFlag(a.withOutputFlag(cmd))
+}
+
+// warnInCheck sums up in one line what only follows from check's not asking Kubernetes.
+func (a *app) warnInCheck(loaded *state.Revision) {
+	rs := loaded.Ruleset
+	if len(loaded.Facts.Zones) > 0 || len(rs.Waiting) == 0 {
+		a.warnAbout(rs)
+		return
+	}
+	for _, warning := range rs.Warnings {
+		if !warning.UntilKnown {
+			a.warnf("%s", warning)
+		}
+	}
+	a.warnf("no members of the cluster are saved here, and `check` does not ask Kubernetes: the rules that need them only audit until it answers")
 }
 
 // hostWarnings are no mistakes, because the file may be meant for another machine.
@@ -100,7 +121,7 @@ func newCheckResult(loaded *state.Revision) checkResult {
 	rs := loaded.Ruleset
 	result := checkResult{
 		Policy: loaded.Origin(), Mode: rs.Mode, FastPath: rs.FastPath, Fallback: rs.Fallback, Rules: ruleResults(rs.Rules),
-		Zones: []zoneResult{}, Warnings: orEmpty(slices.Clone(rs.Warnings)), Waiting: orEmpty(rs.Waiting), Hints: orEmpty(rs.Hints),
+		Elsewhere: ruleResults(rs.Elsewhere), Zones: []zoneResult{}, Warnings: orEmpty(slices.Clone(rs.Warnings)), Waiting: orEmpty(rs.Waiting), Hints: orEmpty(rs.Hints),
 	}
 	for _, zone := range rs.Zones {
 		shown := zoneResult{Name: zone.Name, Members: []string{}}
@@ -117,7 +138,7 @@ func newCheckResult(loaded *state.Revision) checkResult {
 func ruleResults(rules []policy.Rule) []ruleResult {
 	results := []ruleResult{}
 	for _, rule := range rules {
-		results = append(results, ruleResult{rule.Name, rule.Mode, wording.Strings(rule.Ports), orEmpty(rule.Allow), rule.Profile, rule.AuditReason})
+		results = append(results, ruleResult{rule.Name, rule.Mode, wording.Strings(rule.Ports), orEmpty(rule.Allow), rule.Profile, rule.OnNodes, rule.AuditReason})
 	}
 	return results
 }
@@ -128,6 +149,14 @@ func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 		return
 	}
 	a.printRules(result.Rules)
+	if len(result.Elsewhere) > 0 {
+		elsewhere := newTable("NOT ON THIS NODE", "PORTS", "ONLY ON")
+		for _, rule := range result.Elsewhere {
+			elsewhere.add(rule.Name, wording.Abridge(rule.Ports, len(rule.Ports), longestList, "none"), rule.OnNodes)
+		}
+		a.stdout.linef("")
+		a.stdout.table(elsewhere)
+	}
 	if len(result.Zones) > 0 {
 		zones := newTable("ZONE", "MEMBERS")
 		for _, zone := range result.Zones {
@@ -143,7 +172,6 @@ func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 }
 
 func (a *app) printRules(rules []ruleResult) {
-	const longestList = 8
 	t := newTable("RULE", "MODE", "PORTS", "ALLOW")
 	for _, rule := range rules {
 		t.add(rule.Name, modeCell(rule.Mode), wording.Abridge(rule.Ports, len(rule.Ports), longestList, "none left by earlier rules"),

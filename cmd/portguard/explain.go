@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -13,28 +14,36 @@ import (
 	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
+	"portguard/internal/state"
 )
 
 func (a *app) explainCommand() *cobra.Command {
-	var from, port, link string
+	var from, to, port, link string
 	cmd := &cobra.Command{
 		Use:   "explain --from IP --port PORT",
 		Short: "Say what happens to a packet, and which rule and zone decide that",
 		Long: `Say what happens to a packet that opens a connection to this node, and which rule and
 zone decide that. It judges the policy in the kernel; with --config it judges that
-file, and needs no privileges. The exit status is 1 if the packet is dropped.`,
+file, and needs no privileges. With --to another node, it judges what a pod sends
+there through this one. The exit status is 1 if the packet is dropped.`,
 		Example: `  sudo portguard explain --from 203.0.113.9 --port 10255/tcp
-  portguard explain --config new.yaml --from 10.9.0.4 --port 9100 --interface eth1`,
+  portguard explain --config new.yaml --from 10.9.0.4 --port 9100 --interface eth1
+  sudo portguard explain --from 10.244.1.7 --to 10.0.0.6 --port 2379`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			packet, err := parsePacket(from, port, link)
 			if err != nil {
 				return usageError(cmd, err)
 			}
+			destination, err := parseDestination(to, packet.Source)
+			if err != nil {
+				return usageError(cmd, err)
+			}
 			ofFile := a.namesFile() || a.cluster != nil
-			ruleset, err := a.policyToExplain(cmd.Context(), ofFile)
+			loaded, err := a.policyToExplain(cmd.Context(), ofFile)
 			if err != nil {
 				return err
 			}
@@ -46,7 +55,11 @@ file, and needs no privileges. The exit status is 1 if the packet is dropped.`,
 			if packet.Interface != "" && snapshot.Named(packet.Interface) == nil && !ofFile {
 				a.warnf("this host has no interface %q", packet.Interface)
 			}
-			answer := advise.Explain(ruleset, snapshot, packet)
+			answer := advise.Explain(loaded.Ruleset, snapshot, packet)
+			if destination.IsValid() {
+				answer = advise.ExplainTo(loaded.Ruleset, snapshot, packet, destination)
+			}
+			answer.Notes = append(answer.Notes, a.notesOnMembers(cmd.Context(), loaded, ofFile)...)
 			if err := a.show(answer, func() { a.printAnswer(answer) }); err != nil || answer.Verdict != policy.Drop {
 				return err
 			}
@@ -54,6 +67,7 @@ file, and needs no privileges. The exit status is 1 if the packet is dropped.`,
 		},
 	}
 	cmd.Flags().StringVar(&from, "from", "", "the packet's source `IP`")
+	cmd.Flags().StringVar(&to, "to", "", "its destination `IP` (default: this node)")
 	cmd.Flags().StringVar(&port, "port", "", "its destination `PORT`, such as 10255/tcp, 4789/udp or ip-proto-4")
 	cmd.Flags().StringVar(&link, "interface", "", "the `NAME` of the interface on which it arrives")
 	return a.withClusterFlag(a.withOutputFlag(cmd))
@@ -77,13 +91,44 @@ func parsePacket(from, port, link string) (policy.Packet, error) {
 	return policy.Packet{Source: source.WithZone(""), Protocol: ports.Protocol, Port: ports.First, Interface: cmp.Or(link, source.Zone())}, nil
 }
 
-func (a *app) policyToExplain(ctx context.Context, ofFile bool) (*policy.Ruleset, error) {
-	if ofFile {
-		loaded, err := a.filePolicy()
-		if err != nil {
-			return nil, err
+// parseDestination returns the zero address for no text.
+func parseDestination(to string, source netip.Addr) (netip.Addr, error) {
+	if to == "" {
+		return netip.Addr{}, nil
+	}
+	destination, err := netip.ParseAddr(strings.Trim(to, " []"))
+	if err != nil || destination.Is4() != source.Is4() {
+		return netip.Addr{}, fmt.Errorf("--to takes one address of the same IP version as --from, not %q", to)
+	}
+	return destination.WithZone(""), nil
+}
+
+// stalenessGaps are those under which the members of the cluster may have changed unseen.
+var stalenessGaps = []string{"no-daemon", "stale-pod-ranges", kube.NoteAPI, kube.NotePublication, kube.NotePodsUnread}
+
+// notesOnMembers says why an answer may rest on old members.
+func (a *app) notesOnMembers(ctx context.Context, loaded *state.Revision, ofFile bool) (notes []string) {
+	switch {
+	case len(loaded.Facts.Zones) == 0:
+		return nil
+	case ofFile:
+		return []string{"The members of the cluster are those that were last saved"}
+	}
+	status, err := a.node().Status(ctx, a.source())
+	if err != nil {
+		return []string{fmt.Sprintf("There is no telling whether the members of the cluster are stale: %v", err)}
+	}
+	for _, gap := range status.Gaps {
+		if slices.Contains(stalenessGaps, gap.Name) {
+			notes = append(notes, fmt.Sprintf("The members of the cluster may be stale (%s): %s", gap.Name, gap.Detail))
 		}
-		return loaded.Ruleset, nil
+	}
+	return notes
+}
+
+func (a *app) policyToExplain(ctx context.Context, ofFile bool) (*state.Revision, error) {
+	if ofFile {
+		return a.filePolicy()
 	}
 	loaded, err := a.kernelPolicy(ctx)
 	if errors.Is(err, agent.ErrNothingEnforced) {
@@ -92,7 +137,7 @@ func (a *app) policyToExplain(ctx context.Context, ofFile bool) (*policy.Ruleset
 	if err != nil {
 		return nil, fmt.Errorf("%w\nto judge a file instead of the kernel, use --config", err)
 	}
-	return loaded.Ruleset, nil
+	return loaded, nil
 }
 
 func (a *app) printAnswer(answer advise.Answer) {

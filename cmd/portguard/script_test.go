@@ -13,6 +13,9 @@ import (
 
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
+	"portguard/internal/policy/config"
+	"portguard/internal/policy/policytest"
+	"portguard/internal/state"
 )
 
 const nobody = 65534
@@ -62,13 +65,24 @@ func runScripts(t *testing.T, dir string, setup func(*testscript.Env) error) {
 		Dir: dir,
 		// Only `exits` enters the script's namespace.
 		RequireExplicitExec: true,
-		Cmds:                map[string]func(*testscript.TestScript, bool, []string){"exits": exits},
+		Cmds:                map[string]func(*testscript.TestScript, bool, []string){"exits": exits, "saves-with-members": savesWithMembers},
 		Setup: func(env *testscript.Env) error {
 			env.Vars = append(env.Vars, labtest.RaceOptions)
 			env.Setenv("PORTGUARD_STATE_DIR", filepath.Join(env.WorkDir, "state"))
 			return errors.Join(os.Chmod(filepath.Dir(env.WorkDir), 0o755), os.Chmod(env.WorkDir, 0o755), setup(env))
 		},
 	})
+}
+
+// savesWithMembers is the script command `saves-with-members FILE`. It leaves the state of a daemon that has heard from the API.
+func savesWithMembers(ts *testscript.TestScript, _ bool, args []string) {
+	request, err := config.Source{Path: ts.MkAbs(args[0])}.Read()
+	ts.Check(err)
+	revision, err := state.Resolve(request, policytest.KnownCluster())
+	ts.Check(err)
+	store := &state.Store{Dir: ts.Getenv("PORTGUARD_STATE_DIR")}
+	ts.Check(os.MkdirAll(store.Dir, 0o700))
+	ts.Check(store.Save(state.State{Good: revision}))
 }
 
 // exits is the script command `exits STATUS PROGRAM ARGS...`. Outside a namespace it allows no privileges.

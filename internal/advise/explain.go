@@ -14,6 +14,7 @@ import (
 type Answer struct {
 	Verdict   policy.Action `json:"verdict"`
 	From      netip.Addr    `json:"from"`
+	To        netip.Addr    `json:"to,omitzero"`
 	Port      string        `json:"port"`
 	Interface string        `json:"interface"`
 	// Rule is empty if none names the port. Zone is empty unless a zone let the packet pass.
@@ -29,13 +30,7 @@ type Answer struct {
 func Explain(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet) Answer {
 	p = h.Packet(p.Source, p.Protocol, p.Port, p.Interface)
 	verdict := rs.Judge(p)
-	a := Answer{
-		Verdict: verdict.Action, From: p.Source, Interface: p.Interface, PassesVia: []string{}, Notes: []string{},
-		Port: policy.PortRange{Protocol: p.Protocol, First: p.Port, Last: p.Port}.String(),
-	}
-	if verdict.Rule != nil {
-		a.Rule = verdict.Rule.Name
-	}
+	a := newAnswer(p, verdict)
 	switch {
 	case rs.Mode == policy.Disabled:
 		a.Reason = "the mode is disabled"
@@ -59,6 +54,25 @@ func Explain(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet) Answer {
 	}
 	if verdict.IPSet != nil {
 		a.explainInterface(rs, h, verdict.IPSet, p)
+	}
+	for _, rule := range rs.Elsewhere {
+		if rule.Names(p.Protocol, p.Port) {
+			a.notef("Rule %q names %s too, but applies only on nodes that match %q", rule.Name, a.Port, rule.OnNodes)
+		}
+	}
+	if rs.PodGuard.Pods.Contains(p.Source) {
+		a.notef("For what this pod sends to another node, add --to with that node's address")
+	}
+	return a
+}
+
+func newAnswer(p policy.Packet, verdict policy.Verdict) Answer {
+	a := Answer{
+		Verdict: verdict.Action, From: p.Source, Interface: p.Interface, PassesVia: []string{}, Notes: []string{},
+		Port: policy.PortRange{Protocol: p.Protocol, First: p.Port, Last: p.Port}.String(),
+	}
+	if verdict.Rule != nil {
+		a.Rule = verdict.Rule.Name
 	}
 	return a
 }
@@ -130,6 +144,10 @@ func (a *Answer) explainRefusal(rs *policy.Ruleset, rule *policy.Rule, p policy.
 	if a.Verdict == policy.Drop && p.Protocol == policy.TCP {
 		a.notef("A connection that it opened earlier is cut too; one that this node opened goes on")
 	}
+	a.explainAudit(rule)
+}
+
+func (a *Answer) explainAudit(rule *policy.Rule) {
 	if a.Verdict == policy.Audited {
 		a.notef("The rule only audits, so the packet is counted and passes")
 		if rule.AuditReason != "" {

@@ -66,12 +66,12 @@ func Suggest(rs *policy.Ruleset, seen AuditRecord, options SuggestOptions) []Sug
 		byRule[s.Rule] = append(byRule[s.Rule], s)
 	}
 	rules := []Suggestion{}
-	for i := range rs.Rules {
-		rule := &rs.Rules[i]
+	for i, rule := range rs.Counted() {
 		if !rule.Guards() {
 			continue
 		}
-		r := Suggestion{Name: rule.Name, Sources: []Source{}, Audited: seen.Counts[rule.ID()].Audited, rule: rule}
+		appliesHere := i < len(rs.Rules)
+		r := Suggestion{Name: rule.Name, Sources: []Source{}, Audited: seen.Counts[rule.ID()].Audited, rule: &rule}
 		r.Unattributed = r.Audited
 		for _, source := range sourcesOf(byRule[rule.ID()]) {
 			r.Unattributed -= min(r.Unattributed, source.Packets)
@@ -80,7 +80,7 @@ func Suggest(rs *policy.Ruleset, seen AuditRecord, options SuggestOptions) []Sug
 			if source.Interface = packet.Interface; packet.Interface == policy.Loopback {
 				packet.Interface = "" // It was audited, so it only claimed to be one of ours.
 			}
-			if rs.Judge(packet).Action != policy.Pass {
+			if appliesHere && rs.Judge(packet).Action != policy.Pass || rs.PodGuard.Refuses(rule.Name, source.Address) {
 				r.Sources = append(r.Sources, source)
 			}
 		}

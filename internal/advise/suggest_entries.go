@@ -10,6 +10,7 @@ import (
 
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 )
 
 // Entry is an address, CIDR or range as a policy spells it.
@@ -28,11 +29,16 @@ func (r *Suggestion) propose(rs *policy.Ruleset, subnets bool) {
 		r.Zone = zoneFor(rs, r.rule)
 	}
 	for i := range rs.Rules {
-		if other := &rs.Rules[i]; r.Zone != "" && other != r.rule && other.Guards() && allows(rs, other, r.Zone) {
+		if other := &rs.Rules[i]; r.Zone != "" && other.Name != r.Name && other.Guards() && allows(rs, other, r.Zone) {
 			r.AlsoOpens = append(r.AlsoOpens, other.Name)
 		}
 	}
 	r.Entries = entriesFor(r.Sources, subnets, viaOf(rs, r.Zone))
+	for i, entry := range r.Entries {
+		if members, err := config.ParseAddresses(entry.Text); err == nil && !members.Intersect(rs.PodGuard.Pods).IsEmpty() {
+			r.Entries[i].Note = "a pod's address, which will be reused: if the pod belongs here, pick it with `fromPods` instead"
+		}
+	}
 }
 
 // zoneFor picks a zone that already has members if it can: defining `nodes` would take away its default, the cluster.

@@ -110,3 +110,11 @@ func TestYAMLKeepsARulesName(t *testing.T) {
 		}
 	}
 }
+
+func TestAuditedPodsAreShownUnderTheRuleOfAnotherNode(t *testing.T) {
+	rs := policytest.CompileKeys(t, "mode: audit\nkubernetes: true\nrules: [{name: r, ports: 80, allow: [10.244.1.8], onNodes: role=storage}]", policytest.KnownCluster())
+	got := Suggest(rs, auditedBy("r", "10.244.1.7", "10.244.1.8"), SuggestOptions{})
+	if len(got) != 1 || len(got[0].Entries) != 1 || got[0].Entries[0].Text != "10.244.1.7" || !strings.Contains(got[0].Entries[0].Note, "fromPods") {
+		t.Errorf("got %+v", got)
+	}
+}

@@ -39,7 +39,7 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 	c.warnOfAuditing(claims)
 	c.warnOfAuditingPods()
 	c.warnOfUnmatched()
-	c.warnOfGuessedPods()
+	c.warnOfUnknownPods()
 	rs.Warnings = slices.Concat(p.Warnings, c.warnings)
 	return rs, nil
 }
@@ -88,7 +88,7 @@ func (c *compiler) waitingFor(zone string) string {
 	case zone == ZoneNodes && len(c.zones.own(zone).missing) == 0:
 		return "Kubernetes names no machine yet: list their addresses or subnet under `zones.nodes`"
 	}
-	return fmt.Sprintf("Kubernetes has not listed the zone %q yet: check that `portguard run` can reach the API and has its RBAC role", zone)
+	return fmt.Sprintf("Kubernetes has not listed the zone %q yet: check that `portguard run` can reach the API and has its RBAC role; `status` has the cause under gaps", zone)
 }
 
 // warnOfAuditing gives one warning for each reason, since a zone that is not known holds back many rules.

@@ -46,6 +46,11 @@ func (g *PodGuard) Judge(f PodFlow) Verdict {
 	}
 }
 
+// Refuses reports whether the named rule drops or audits what the pod sends.
+func (g *PodGuard) Refuses(rule string, pod netip.Addr) bool {
+	return g.Pods.Contains(pod) && slices.ContainsFunc(g.Rules, func(r PodRule) bool { return r.Name == rule && !r.Public && !r.Admitted.Contains(pod) })
+}
+
 // refused returns the pods that the rule, which may be nil, drops or audits.
 func (g *PodGuard) refused(rule *PodRule) addrset.Set {
 	if rule == nil || rule.Public {

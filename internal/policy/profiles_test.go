@@ -155,7 +155,18 @@ func TestAPortOfTwoProfiles(t *testing.T) {
 		policytest.WantProblems(t, rs.Warnings, c.warnings...)
 	}
 	all := policytest.CompileKeys(t, listedZones+"profiles: "+strings.Join(profileNames(), ","), policy.Facts{})
-	policytest.WantVerdicts(t, all, "drop 203.0.113.9 10255", "drop 10.244.0.9 2379", "drop 10.244.0.9 22623")
+	policytest.WantVerdicts(t, all, "drop 203.0.113.9 10255", "drop 10.244.0.9 2380", "drop 10.244.0.9 22623")
+}
+
+func TestOnlyOpenShiftAdmitsPodsToEtcd(t *testing.T) {
+	others := slices.DeleteFunc(profileNames(), func(name string) bool { return name == "openshift" })
+	for profiles, action := range map[string]string{"openshift": "pass", "kubernetes, openshift": "pass", strings.Join(others, ","): "drop"} {
+		for _, zones := range []string{"", listedZones} {
+			rs := policytest.CompileKeys(t, zones+"kubernetes: true\nprofiles: "+profiles, policytest.KnownCluster())
+			policytest.WantVerdicts(t, rs, action+" 10.244.0.9 2379", "drop 10.244.0.9 2380", "drop 203.0.113.9 2379")
+			wantPodVerdicts(t, rs, action+" 10.244.0.9 10.0.0.6 2379", "drop 10.244.0.9 10.0.0.6 2380")
+		}
+	}
 }
 
 // packetsTo returns a packet from each source to both ends of each range that the rules name.

@@ -27,11 +27,15 @@ func (c *compiler) warnOfUnmatched() {
 	}
 }
 
-// warnOfGuessedPods catches an entry under cluster that ends the wait for a pod range, perhaps without holding the pods.
-func (c *compiler) warnOfGuessedPods() {
-	cluster := c.zones.zone(ZoneCluster)
-	if c.zones.hasListed(ZonePods) && !c.zones.given(ZonePods) && cluster.Listed {
-		c.Warnf(cluster.At, "Kubernetes names no pod range, so the entries of %q are taken to hold the pods, and a pod outside them is an outsider: "+
-			"list the pod network under `zones.pods`", ZoneCluster)
+// warnOfUnknownPods speaks where no rule waits for a pod range that is missing, as when an entry under cluster has ended the wait.
+func (c *compiler) warnOfUnknownPods() {
+	if !c.zones.hasListed(ZonePods) || c.zones.given(ZonePods) {
+		return
+	}
+	const fix = "list the pod network under `zones.pods`"
+	if cluster := c.zones.zone(ZoneCluster); cluster.Listed {
+		c.Warnf(cluster.At, "Kubernetes names no pod range, so the entries of %q are taken to hold the pods, and a pod outside them is an outsider: %s", ZoneCluster, fix)
+	} else if c.policy.GuardPods && len(c.ruleset.Waiting) == 0 {
+		c.Warnf(c.policy.Start, "Kubernetes names no pod range, so a pod that is masqueraded passes for its node: %s", fix)
 	}
 }

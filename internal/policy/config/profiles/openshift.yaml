@@ -8,6 +8,11 @@ rules:
     ports: [22623-22624, 49500]
     allow: [nodes, control-plane]
     needsListedMembers: true
+  # openshift-apiserver and the etcd operator are pods. The peer port stays with the machines.
+  - name: etcd-clients
+    ports: [2379]
+    allow: [cluster]
+    needsListedMembers: true
   # Without RKE2's join port and portguard's health port.
   - name: host-services
     ports: [9000-9344, 9346-9788, 9790-9999, 9000-9999/udp]
