@@ -160,7 +160,8 @@ func (r *reconciler) confirm(dryRun bool) (out Outcome, err error) {
 func (r *reconciler) rollback() (out Outcome, err error) {
 	if r.Trial == nil {
 		if r.unknown != nil {
-			err = errors.New("the kernel holds a policy that is not saved here; if it is on trial, its timer still undoes it")
+			err = errors.New("the kernel holds a policy that is not saved here, and there is no way back from it; " +
+				"give the --state-dir that it was applied with, or replace it with `portguard apply`")
 		}
 		return out, err
 	}

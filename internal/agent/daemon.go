@@ -87,6 +87,8 @@ func (n Node) Run(ctx context.Context, options DaemonOptions) (err error) {
 	if err != nil {
 		return err
 	}
+	// Once we hold the lock, no timer can.
+	n.undoLostTrial(ctx)
 	if d.session, err = n.write(ctx, state.Holder{Command: "run", Daemon: true, Config: d.Source.Path}, nil); err != nil {
 		return err
 	}

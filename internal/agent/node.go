@@ -197,10 +197,12 @@ func (n Node) Confirm(ctx context.Context) (out Outcome, err error) {
 
 // Rollback undoes a trial at once.
 func (n Node) Rollback(ctx context.Context) (out Outcome, err error) {
+	undone := n.undoLostTrial(ctx)
 	err = n.direct(ctx, "rollback", func(ask func(call) (Outcome, error)) error {
 		out, err = ask(call{Verb: verbRollback})
 		return err
 	})
+	out.Changed = out.Changed || undone
 	return out, err
 }
 

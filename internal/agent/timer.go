@@ -24,6 +24,8 @@ const (
 	timerPoll = 500 * time.Millisecond
 	// daemonPatience is how long a timer stays, in case the daemon is stopped before it has undone the trial.
 	daemonPatience = time.Minute
+	// undoTime bounds the wait for a timer that was told to hurry.
+	undoTime = 20 * time.Second
 )
 
 // withTimer first starts, for a trial, a copy of this program that undoes it. The copy has a session
@@ -67,11 +69,13 @@ func (n Node) RunTimer(id string, applying io.Reader, progress io.WriteCloser) e
 	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
 	ended, end := context.WithCancel(context.Background())
 	defer end()
-	hurried, release := signal.NotifyContext(ended, os.Interrupt, syscall.SIGTERM)
+	signalled, release := signal.NotifyContext(ended, os.Interrupt, syscall.SIGTERM)
 	defer release()
+	hurried, hurry := context.WithCancel(signalled)
+	defer hurry()
 	var trouble atomic.Value
 	trouble.Store("")
-	listener, err := state.AnswerAsTimer(id, end, func() string { return trouble.Load().(string) })
+	listener, err := state.AnswerAsTimer(id, end, hurry, func() string { return trouble.Load().(string) })
 	if err != nil {
 		return err
 	}
@@ -137,4 +141,28 @@ func (n Node) undo(ended context.Context, trial *state.Trial) error {
 		_, err = s.rollback()
 	}
 	return err
+}
+
+// undoLostTrial has a trial whose record is lost undone by its timer, which alone still knows the way back.
+// It reports whether there was one, and it is over.
+func (n Node) undoLostTrial(ctx context.Context) bool {
+	if len(state.TimerTrouble()) == 0 {
+		return false
+	}
+	// With the lock, no command is between starting its timer and recording its trial.
+	s, err := n.write(ctx, state.Holder{Command: "rollback"}, nil)
+	if err != nil {
+		return false
+	}
+	lost := s.Trial == nil && s.unknown != nil
+	if s.close(); !lost {
+		return false
+	}
+	state.HurryTimers()
+	for deadline := time.Now().Add(undoTime); ctx.Err() == nil && time.Now().Before(deadline); time.Sleep(timerPoll / 10) {
+		if len(state.TimerTrouble()) == 0 {
+			return true
+		}
+	}
+	return false
 }

@@ -278,3 +278,19 @@ func TestAnSSHConnectionIsCutOnlyByForce(t *testing.T) {
 	n.Expect(0, "Applied", "apply", "--force")
 	n.Expect(0, "Unchanged", "apply")
 }
+
+func TestATrialWhoseStateIsLostStillEndsEarly(t *testing.T) {
+	n := newNode(t)
+	n.Apply(guarding(portA))
+	for _, end := range []func(){
+		func() { n.Expect(0, "Rolled back", "rollback") },
+		func() { n.Start("run") },
+	} {
+		try(n, guarding(portB), "1h")
+		labtest.Check(t, os.RemoveAll(n.StateDir))
+		end()
+		awaitNoTimer(t, n)
+		n.AwaitStatus(true, true, "")
+		n.Guards(portA)
+	}
+}

@@ -5,9 +5,12 @@ import (
 	"net"
 )
 
+// A timer takes one of these orders, or none.
+const orderStop, orderHurry = "s", "h"
+
 // AnswerAsTimer makes this process known as the timer of a trial. It calls stop when a writer ends that trial,
-// which needs no disk, and tells whoever asks what trouble it has.
-func AnswerAsTimer(id string, stop func(), trouble func() string) (io.Closer, error) {
+// which needs no disk, and hurry when it is to undo it now. It tells whoever asks what trouble it has.
+func AnswerAsTimer(id string, stop, hurry func(), trouble func() string) (io.Closer, error) {
 	listener, err := net.Listen("unix", timerPrefix+id)
 	if err != nil {
 		return nil, err
@@ -16,8 +19,12 @@ func AnswerAsTimer(id string, stop func(), trouble func() string) (io.Closer, er
 		if _, ok := trusted(conn.(*net.UnixConn)); !ok {
 			return
 		}
-		if n, _ := conn.Read(make([]byte, 1)); n > 0 {
+		order := make([]byte, 1)
+		switch n, _ := conn.Read(order); string(order[:n]) {
+		case orderStop:
 			stop()
+		case orderHurry:
+			hurry()
 		}
 		_, _ = io.WriteString(conn, trouble())
 	})
@@ -25,7 +32,10 @@ func AnswerAsTimer(id string, stop func(), trouble func() string) (io.Closer, er
 }
 
 // StopTimers ends the timer of every trial in this network namespace but the named one, and waits until each has heard.
-func StopTimers(except string) { callTimers(except, "stop") }
+func StopTimers(except string) { callTimers(except, orderStop) }
+
+// HurryTimers has the timers undo their trials now. It does not wait for that.
+func HurryTimers() { callTimers("", orderHurry) }
 
 // TimerTrouble says why the timers have not undone their trials. It is empty if none runs.
 func TimerTrouble() []string { return callTimers("", "") }
