@@ -105,10 +105,14 @@ func (r *reconciler) open(timers *state.Trial) (err error) {
 // pass makes the kernel hold the trial, or else the file, or else the last good policy, and saves the result.
 func (r *reconciler) pass() (err error) {
 	defer r.save()
-	if err := r.readKernelAndHost(); err != nil {
+	err = r.readKernelAndHost()
+	if r.judgeTrial(); err != nil {
+		// A lock-out ends on time even so, on the host as it was last seen.
+		if r.trialOver {
+			err = errors.Join(err, r.maintain())
+		}
 		return err
 	}
-	r.judgeTrial()
 	if !r.onTrial() && r.followFile() {
 		return nil
 	}

@@ -1,0 +1,63 @@
+package agent
+
+import (
+	"errors"
+	"testing"
+	"time"
+
+	"portguard/internal/host"
+	"portguard/internal/members"
+	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+)
+
+const zonedText = "version: 1\nzones: {admins: {files: [" + zoneFile + "]}}\nrules: [{name: ssh, ports: [22], allow: [admins]}]\n"
+
+// zonedFake has the daemon's file and another, which share a zone file.
+func zonedFake(otherText string) *fake {
+	f := &fake{loading: func(*policy.Ruleset) {}, files: map[string]string{daemonsFile: zonedText, otherFile: otherText, zoneFile: "10.0.0.1\n"}}
+	f.now.Uptime = time.Second
+	return f
+}
+
+func (f *fake) mustRead(t *testing.T, path string) *config.Request {
+	t.Helper()
+	request, err := f.request(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return request
+}
+
+func (f *fake) mustApply(t *testing.T, r *reconciler, path string, options Options) (digest string) {
+	t.Helper()
+	if _, err := r.apply(f.mustRead(t, path), options); err != nil {
+		t.Fatal(err)
+	}
+	return f.digest()
+}
+
+// startDaemon makes a first pass, on a file that is older than any command.
+func (f *fake) startDaemon(t *testing.T) *reconciler {
+	t.Helper()
+	r := f.start(nil)
+	r.becomeDaemon(config.Source{Path: daemonsFile})
+	f.gather(r, &members.File{Request: f.mustRead(t, daemonsFile)})
+	if err := r.pass(); err != nil {
+		t.Fatal(err)
+	}
+	return r
+}
+
+func TestATrialEndsThoughTheHostCannotBeRead(t *testing.T) {
+	f := zonedFake(zonedText + "mode: audit\n")
+	daemon := f.startDaemon(t)
+	good := f.digest()
+	f.mustApply(t, daemon, otherFile, Options{ConfirmWithin: time.Second, target: daemonsFile})
+	unreadable := errors.New("no answer")
+	daemon.readHost = func() (*host.Snapshot, error) { return nil, unreadable }
+	f.now.Uptime += time.Second
+	if err := daemon.pass(); !errors.Is(err, unreadable) || daemon.onTrial() || f.digest() != good {
+		t.Errorf("got %v; on trial: %t; undone: %t", err, daemon.onTrial(), f.digest() == good)
+	}
+}
