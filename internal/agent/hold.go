@@ -80,7 +80,7 @@ func (r *reconciler) checkOpens(c change) error {
 		return lacksMembers(c.next, c.base)
 	}
 	if c.intent < commanded && r.unconfirmed(&c.next.Request) {
-		return errUnconfirmed(&c.next.Request)
+		return r.errUnconfirmed(&c.next.Request)
 	}
 	if inKernel {
 		return nil

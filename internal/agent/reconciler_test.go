@@ -2,6 +2,7 @@ package agent
 
 import (
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -59,5 +60,16 @@ func TestATrialEndsThoughTheHostCannotBeRead(t *testing.T) {
 	f.now.Uptime += time.Second
 	if err := daemon.pass(); !errors.Is(err, unreadable) || daemon.onTrial() || f.digest() != good {
 		t.Errorf("got %v; on trial: %t; undone: %t", err, daemon.onTrial(), f.digest() == good)
+	}
+}
+
+func TestARebootUndoesTheZoneFilesOfATrial(t *testing.T) {
+	f := zonedFake(zonedText + "fastPath: none\n")
+	good := f.mustApply(t, f.start(nil), daemonsFile, Options{})
+	f.files[zoneFile] = "10.9.9.9\n"
+	f.mustApply(t, f.start(nil), otherFile, Options{ConfirmWithin: time.Hour})
+	f.ruleset, f.now.Boot = nil, "next"
+	if err := f.startDaemon(t).file.err; f.digest() != good || !isHeld(err) || !strings.Contains(err.Error(), zoneFile) {
+		t.Errorf("got %v; undone: %t", err, f.digest() == good)
 	}
 }

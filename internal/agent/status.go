@@ -110,7 +110,7 @@ func (v *view) heldWithoutDaemon() error {
 		return nil
 	}
 	if wanted, _ := v.wanted(); wanted != nil && v.unconfirmed(&wanted.Request) && wanted != v.policy {
-		return errUnconfirmed(&wanted.Request)
+		return v.errUnconfirmed(&wanted.Request)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"errors"
+	"maps"
 	"slices"
 
 	"portguard/internal/loader"
@@ -16,8 +17,17 @@ const mostDigests, mostKeys = 8, 1024
 var errNoTrial = errors.New("no policy is on trial: the kernel does not hold one that can still be confirmed; " +
 	"if a trial has been undone, apply its policy again")
 
-func errUnconfirmed(request *config.Request) error {
-	return held("what %s holds was on trial and was undone; it is not enforced until it changes or `portguard apply` is given it", request.Origin())
+// errUnconfirmed names the file that has to change: a zone file, if the text is the last good one.
+func (r *reconciler) errUnconfirmed(request *config.Request) error {
+	culprit := request.Origin()
+	if r.Good != nil && r.Good.Text.Same(request.Text) {
+		for _, path := range slices.Sorted(maps.Keys(request.Files)) {
+			if r.unconfirmed(&config.Request{Text: request.Text, Overrides: r.Good.Overrides, Files: map[string]config.Blob{path: request.Files[path]}}) {
+				culprit = path
+			}
+		}
+	}
+	return held("what %s holds was part of a trial that was undone; change it, or enforce it with `portguard apply --config %s`", culprit, request.Origin())
 }
 
 func (r *reconciler) onTrial() bool { return r.Trial != nil && !r.trialOver }
@@ -40,7 +50,11 @@ func (r *reconciler) resumeTrial(found loader.Status) {
 	r.markUnconfirmed(&trial.Revision.Request)
 	inKernel := trial.Revision.HasDigest(found.Digest) || found.Present && found.Digest == "" ||
 		!found.Present && trial.Revision.Disabled() || slices.Contains(trial.Earlier, found.Digest)
-	if !inKernel || trial.Deadline.Boot != r.now().Boot {
+	rebooted := trial.Deadline.Boot != r.now().Boot
+	if rebooted {
+		r.markEditedZoneFiles()
+	}
+	if !inKernel || rebooted {
 		r.Trial = nil
 	}
 }
@@ -109,9 +123,14 @@ func (r *reconciler) keepTrial() {
 	r.markConfirmed(&confirmed.Request)
 }
 
-// endTrial starts the way back. A zone file that was edited for the trial, or during it, is undone with it.
+// endTrial starts the way back.
 func (r *reconciler) endTrial() {
 	r.trialOver = true
+	r.markEditedZoneFiles()
+}
+
+// markEditedZoneFiles undoes, with a trial, the zone files that were edited for it or during it.
+func (r *reconciler) markEditedZoneFiles() {
 	if r.Good == nil {
 		return
 	}
