@@ -3,12 +3,14 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
 	"portguard/internal/inventory"
 	"portguard/internal/members"
 	"portguard/internal/policy"
+	"portguard/internal/policy/config"
 	"portguard/internal/state"
 )
 
@@ -196,10 +198,10 @@ func (r *reconciler) intentOf(file *members.File) intent {
 		latest = !r.unknown.LoadedAt.IsZero() && file.Written.After(r.unknown.LoadedAt)
 	case good == nil || good.Applied.IsZero() || file.Written.After(good.Applied):
 		latest = true
-	case good.Path != request.Path:
-	case good.Text.Same(request.Text):
-		latest = good.Overrides == request.Overrides // Then only its zone files differ.
-	default:
+	case good.Text.Same(request.Text) && maps.EqualFunc(good.Files, request.Files, func(_, _ config.Blob) bool { return true }):
+		// Whichever copy or link was applied, only what its zone files hold has changed since.
+		latest = good.Overrides == request.Overrides
+	case good.Path == request.Path:
 		// A copy that was moved into place can have kept its old time.
 		latest = file.Touched.After(good.Applied)
 	}

@@ -73,3 +73,12 @@ func TestARebootUndoesTheZoneFilesOfATrial(t *testing.T) {
 		t.Errorf("got %v; undone: %t", err, f.digest() == good)
 	}
 }
+
+func TestZoneFilesAreFollowedAfterAnEqualCopyWasApplied(t *testing.T) {
+	f := zonedFake(zonedText)
+	before := f.mustApply(t, f.start(nil), otherFile, Options{})
+	f.files[zoneFile] += "10.0.0.2\n"
+	if err := f.startDaemon(t).file.err; err != nil || f.digest() == before {
+		t.Errorf("the new member is kept out: %v", err)
+	}
+}
