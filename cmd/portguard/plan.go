@@ -69,7 +69,8 @@ func (a *app) policyToPlan(ctx context.Context, cluster kube.Options) (loaded *s
 		notes = append(notes, "only saved members of the cluster are known: "+failure.Error())
 	}
 	if loaded = cmp.Or(fresh, loaded); len(loaded.Ruleset.Waiting) > 0 {
-		notes = append(notes, "rules that wait for Kubernetes count as auditing here; they will enforce, and may cut more, once it answers")
+		notes = append(notes, "rules that wait for Kubernetes count as auditing here; they will enforce, and may cut more, once it answers; "+
+			"until then `apply` holds a change that would open an enforced port")
 	}
 	return loaded, notes, ctx.Err()
 }

@@ -70,7 +70,8 @@ func (r *reconciler) apply(request *config.Request, options Options) (out Outcom
 		out.Changed = !inKernel || !alreadyGood || r.Trial != nil
 	}
 	if out.Warnings, err = r.check(c); err != nil {
-		return out, err
+		// The policy's warnings would say that rules only audit, while they enforce as before.
+		return Outcome{}, err
 	}
 	if out.OnTrial && (r.unknown != nil || r.Good == nil && r.Trial != nil && !r.Trial.Unguarded) {
 		return out, errors.New("a trial would have no way back, because the policy in the kernel is not saved; apply that policy again first")

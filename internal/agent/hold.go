@@ -139,8 +139,16 @@ func lacksMembers(next *state.Revision, earlier ...*state.Revision) error {
 
 func wantsMembers(rule policy.Rule) bool { return rule.AuditReason != "" }
 
+// wayOut gives each piece of advice once, though several zones wait for the same thing.
 func wayOut(rs *policy.Ruleset) string {
-	return strings.Join(append(slices.Clone(rs.Waiting), "or go ahead with `portguard apply --force`"), "; ")
+	var ways []string
+	for _, waiting := range rs.Waiting {
+		_, advice, _ := strings.Cut(waiting, ": ")
+		if advice == "" || !slices.ContainsFunc(ways, func(way string) bool { return strings.HasSuffix(way, advice) }) {
+			ways = append(ways, waiting)
+		}
+	}
+	return strings.Join(append(ways, "or go ahead with `portguard apply --force`"), "; ")
 }
 
 func portsOf(opened []policy.Opening) string {

@@ -48,6 +48,9 @@ func TestApplyHoldsAPolicyThatWouldOnlyAudit(t *testing.T) {
 	n.Apply(listedCluster)
 	n.Write(n.Config, awaitedCluster)
 	n.Expect(2, "10255/tcp", "apply")
+	if output, _ := n.Exec(n.Command("apply")); strings.Count(output, "RBAC") != 1 || strings.Contains(output, "only audits") {
+		t.Errorf("want the advice once, and no word of a rule that audits:\n%s", output)
+	}
 	n.Guards(portA, portB, portC)
 	n.Reboot()
 	n.Expect(2, "are not known yet", "apply", "--dry-run")
