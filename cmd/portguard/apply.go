@@ -1,6 +1,8 @@
 package main
 
 import (
+	"bytes"
+	"cmp"
 	"errors"
 	"os"
 	"time"
@@ -10,7 +12,10 @@ import (
 	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/members"
 	"portguard/internal/members/kube"
+	"portguard/internal/policy/config"
+	"portguard/internal/state"
 	"portguard/internal/wording"
 )
 
@@ -93,11 +98,22 @@ func (a *app) printApplied(outcome agent.Outcome, options agent.Options) {
 	if outcome.Target != "" {
 		a.stdout.linef("Confirming replaces the daemon's file, %s.", outcome.Target)
 	}
+	if !outcome.OnTrial {
+		a.noteDaemonsFile(outcome.Revision)
+	}
 	// This is advice after a change that has worked, so trouble in it is no failure.
 	if snapshot, err := host.Read(); err == nil && !outcome.Revision.Disabled() {
 		if line, err := advise.Unnamed(outcome.Revision.Ruleset, snapshot); err == nil && line != "" {
 			a.stdout.linef("%s", line)
 		}
+	}
+}
+
+// noteDaemonsFile warns that a policy which was kept from elsewhere may not outlast a daemon's start.
+func (a *app) noteDaemonsFile(kept *state.Revision) {
+	path := cmp.Or(a.getenv("PORTGUARD_CONFIG"), defaultConfig)
+	if text, err := config.ReadFile(path); err == nil && kept != nil && !kept.Disabled() && !bytes.Equal(text, kept.Text.Bytes()) {
+		a.stdout.linef("A daemon that starts enforces %s in its place, unless that would open a port; put this policy there.", path)
 	}
 }
 
@@ -133,7 +149,9 @@ text stays beside it as FILE` + agent.BackupSuffix + `. It fails if the trial ha
 				}
 				a.stdout.linef("Confirmed: the policy stays, and is saved for boot.")
 				if outcome.Target != "" {
-					a.stdout.linef("It is now in %s, and any text that it replaced is in %[1]s%s.", outcome.Target, agent.BackupSuffix)
+					a.stdout.linef("It is now in %s, and any text that it replaced is in %s%s.", outcome.Target, members.Resolved(outcome.Target), agent.BackupSuffix)
+				} else {
+					a.noteDaemonsFile(outcome.Revision)
 				}
 			})
 		},

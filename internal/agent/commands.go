@@ -149,7 +149,7 @@ func (r *reconciler) confirm(dryRun bool) (out Outcome, err error) {
 	if !tried || r.trialOver || r.now().Until(trial.Deadline) == 0 {
 		return out, errNoTrial
 	}
-	out = Outcome{Changed: true, Target: trial.Target, Text: trial.Revision.Text.Bytes()}
+	out = Outcome{Changed: true, Revision: trial.Revision, Target: trial.Target, Text: trial.Revision.Text.Bytes()}
 	if dryRun {
 		return out, nil
 	}

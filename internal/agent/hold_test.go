@@ -123,6 +123,18 @@ func TestAnUntouchedFileDoesNotUndoALaterPolicy(t *testing.T) {
 	n.Guards(portB)
 }
 
+func TestKeepingACopySaysThatADaemonFollowsItsOwnFile(t *testing.T) {
+	n := newNode(t)
+	n.Apply(guarding(portA, portB))
+	note := "A daemon that starts enforces " + n.Config
+	try(n, guarding(portA), "1h")
+	n.Expect(0, note, "confirm")
+	n.Expect(0, note, "apply", "--config", n.Path("new.yaml"))
+	if output, _ := n.Exec(n.Command("apply")); strings.Contains(output, note) {
+		t.Errorf("the daemon's own file needs no note:\n%s", output)
+	}
+}
+
 func TestTheDaemonHoldsAnEditThatCutsSSH(t *testing.T) {
 	n := newNode(t)
 	labtest.Keep(t, func() (io.Closer, error) { return n.Node.Echo("tcp", 22) })
