@@ -78,7 +78,11 @@ func (v *view) whyNotReady() string {
 	case v.policy != nil && !v.found.Present:
 		return "the saved policy is not in the kernel; run `portguard restore`"
 	case v.policy != nil && (v.unknown == nil || v.policy.HasDigest(v.unknown.Digest)):
-		return "the kernel does not hold the last good policy whole; run `portguard restore` or `portguard apply`"
+		advice := "run `portguard restore` or `portguard apply`"
+		if v.report != nil {
+			advice = "the daemon repairs damage within 5 s; if it is of another release than this command, restart it"
+		}
+		return "the kernel does not hold the last good policy whole; " + advice
 	case v.damage != nil:
 		return v.damage.Error()
 	case v.found.Present:
