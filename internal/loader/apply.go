@@ -112,6 +112,9 @@ func (a *application) applyTable() error {
 		var result nft.Result
 		result, err = a.table.Apply(a.want)
 		a.result.Warnings = append(a.result.Warnings, result.Warnings...)
+		if !a.result.Reloaded && len(a.result.Repairs) == 0 { // The damage came after the reading.
+			a.result.Repairs = result.Repairs
+		}
 	}
 	if errors.Is(err, layer.ErrUnavailable) && !a.before.table.Present {
 		a.hasTable, a.noTable = false, err

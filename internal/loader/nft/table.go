@@ -29,6 +29,8 @@ type Table struct {
 	// wanted is the layout of the inputs that have this identity.
 	wanted   *layout
 	identity string
+	// applied is the identity that the table was last brought to.
+	applied string
 	// found is the last listing, good until the generation changes.
 	found *listing
 	// settled is the difference between wanted and found if that is known to be none.
@@ -128,6 +130,8 @@ func (t *Table) verify(c *conn, s *set) (bool, error) {
 // Result says what Apply did.
 type Result struct {
 	Changed bool
+	// Repairs says what was wrong with a table that had already been given the same to hold.
+	Repairs []string
 	// Warnings holds what went wrong after the change was committed.
 	Warnings []string
 }
@@ -154,6 +158,9 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 			if unseeded, err = t.commit(c, d, want.Flows); err != nil {
 				return err
 			}
+			if t.applied == t.identity {
+				result.Repairs = append(result.Repairs, d.drift...)
+			}
 			result.Changed = result.Changed || len(d.drift) > 0
 			return t.readBack(c, d, want)
 		})
@@ -161,6 +168,9 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 		if !isAny(err, errReadBack, unix.ENOENT, unix.EEXIST, unix.EBUSY) {
 			break
 		}
+	}
+	if err == nil {
+		t.applied = t.identity
 	}
 	if unseeded != nil {
 		result.Warnings = append(result.Warnings, unseeded.Error())
@@ -248,7 +258,7 @@ func (t *Table) remove() (found bool, err error) {
 		if found = err == nil; !found && !errors.Is(err, unix.ENOENT) {
 			return explain(err)
 		}
-		t.wanted, t.identity, t.found, t.settled = nil, "", nil, nil
+		t.wanted, t.identity, t.applied, t.found, t.settled = nil, "", "", nil, nil
 		t.counters.keepOnly(nil)
 		return nil
 	})

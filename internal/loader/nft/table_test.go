@@ -105,6 +105,20 @@ func TestEveryEditIsFoundAndRepaired(t *testing.T) {
 	}
 }
 
+func TestOnlyDamageIsARepair(t *testing.T) {
+	n := newNode(t)
+	repairs := func(want layer.Want) []string {
+		return inside(n, func() (Result, error) { return n.table.Apply(want) }).Repairs
+	}
+	if got := slices.Concat(repairs(sampleWith(members("192.0.2.0/24"))), repairs(sample())); len(got) > 0 {
+		t.Errorf("a load and a change: %q", got)
+	}
+	n.nft("flush ruleset")
+	if got := repairs(sample()); len(got) != 1 {
+		t.Errorf("after a flush: %q", got)
+	}
+}
+
 // Inspect relies on this to skip the elements.
 func TestKernelRefusesToEditASetInUse(t *testing.T) {
 	n := newNode(t)
