@@ -68,7 +68,8 @@ func (n *node) dialsInVRF(vrf string, to netip.AddrPort) probe {
 		domain = unix.AF_INET6
 	}
 	client, server := n.socket(n.Namespace, domain, unix.SOCK_DGRAM, 0), n.socket(n.Namespace, domain, unix.SOCK_DGRAM, 0)
-	n.must(unix.BindToDevice(client, vrf), unix.BindToDevice(server, vrf), unix.Bind(server, inFamily(to)))
+	n.must(unix.BindToDevice(client, vrf), unix.BindToDevice(server, vrf))
+	labtest.Eventually(n.t, func() error { return unix.Bind(server, inFamily(to)) })
 	return probe{name: "the node itself to " + to.String(), send: func() (func() bool, func()) {
 		n.must(unix.Sendto(client, []byte("local"), 0, inFamily(to)))
 		var arrived bool
@@ -84,8 +85,17 @@ func TestVRF(t *testing.T) {
 	needGuest(t)
 	withFrames(t, func(n *node, eth0 *wire) {
 		n.strip("eth0")
-		n.must(n.Add(&netlink.Vrf{LinkAttrs: lab.Named("blue"), Table: 10}, spareAddresses...), n.Enslave("blue", "eth0"),
-			n.AwaitLink("eth0"), n.Address("eth0", nodeAddresses...), n.Sysctl("net.ipv4.raw_l3mdev_accept=1"))
+		n.must(n.Add(&netlink.Vrf{LinkAttrs: lab.Named("blue"), Table: 10}), n.Enslave("blue", "eth0"), n.Sysctl("net.ipv4.raw_l3mdev_accept=1"))
+		// Not with n.Address, which waits for a route outside the VRF.
+		for name, addresses := range map[string][]string{"eth0": nodeAddresses, "blue": {v4.spare.String() + "/32", v6.spare.String() + "/128"}} {
+			for _, text := range addresses {
+				link, linkErr := n.Link(name)
+				address, err := netlink.ParseAddr(text)
+				n.must(linkErr, err)
+				address.Flags = unix.IFA_F_NODAD
+				n.must(n.Netlink.AddrAdd(link, address))
+			}
+		}
 		for _, everywhere := range []string{"0.0.0.0/0", "::/0"} {
 			to, err := netlink.ParseIPNet(everywhere)
 			n.must(err, n.Netlink.RouteAdd(&netlink.Route{Dst: to, LinkIndex: eth0.Index, Table: 10}))
@@ -100,6 +110,9 @@ func TestVRF(t *testing.T) {
 					eth0.carries(udp(f.member, to, 4789)).passes(),
 					n.dialsInVRF("blue", at(to, 8473)).passes())
 			}
+		}
+		for _, f := range families {
+			labtest.Eventually(n.t, eth0.carries(udp(f.member, f.spare, openPort)).err)
 		}
 		for _, via := range []string{"eth0", "blue"} {
 			n.check(`
