@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"net/netip"
 	"time"
 
 	"portguard/internal/members"
@@ -24,6 +25,7 @@ type attempt struct {
 	err, compileErr error
 	delay           time.Duration
 	retryAt         state.Instant
+	sshPeers        []netip.Addr
 }
 
 // resolve compiles a request, unless it already has with the same facts. A new request is not kept waiting by an old failure.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -36,6 +37,8 @@ type change struct {
 	base *state.Revision
 	// sshConnection is the variable of that name, which finds the operator's connection on any port.
 	sshConnection string
+	// waitsFor holds, between the attempts at a daemon's file, the SSH peers that keep it held.
+	waitsFor *[]netip.Addr
 }
 
 // heldError says why a change waits. The old policy stays.
@@ -182,15 +185,28 @@ func (r *reconciler) checkSSH(c change) (warnings []string, err error) {
 	if err != nil {
 		return []string{fmt.Sprintf("SSH connections were not checked: %v", err)}, nil
 	}
-	i := slices.IndexFunc(cuts, func(cut inventory.Cut) bool { return cut.SSH })
+	cuts = slices.DeleteFunc(cuts, func(cut inventory.Cut) bool { return !cut.SSH })
+	if c.waitsFor != nil {
+		cuts, *c.waitsFor = stillConnected(cuts, *c.waitsFor)
+	}
 	switch {
-	case i < 0:
+	case len(cuts) == 0:
 		return nil, nil
 	case c.intent == forced:
-		return []string{fmt.Sprintf("rule %q cuts the SSH connection from %s", cuts[i].Rule, cuts[i].Peer.Addr())}, nil
+		return []string{fmt.Sprintf("rule %q cuts the SSH connection from %s", cuts[0].Rule, cuts[0].Peer.Addr())}, nil
 	}
 	return nil, held("rule %q would cut the SSH connection from %s to %s; allow that address, "+
-		"or use `portguard apply --force` (with --confirm-within 60s to have a way back)", cuts[i].Rule, cuts[i].Peer.Addr(), cuts[i].Port)
+		"or use `portguard apply --force` (with --confirm-within 60s to have a way back)", cuts[0].Rule, cuts[0].Peer.Addr(), cuts[0].Port)
+}
+
+// stillConnected leaves out the peers that came after a hold began: scanners that overlap would keep the port open for ever.
+func stillConnected(cuts []inventory.Cut, earlier []netip.Addr) (kept []inventory.Cut, peers []netip.Addr) {
+	for _, cut := range cuts {
+		if earlier == nil || slices.Contains(earlier, cut.Peer.Addr()) {
+			kept, peers = append(kept, cut), append(peers, cut.Peer.Addr())
+		}
+	}
+	return kept, peers
 }
 
 // intentOf tells whether the daemon's file is the operator's latest word.

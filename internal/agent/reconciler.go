@@ -148,7 +148,7 @@ func (r *reconciler) followFile() bool {
 		return false
 	}
 	next := r.file.resolve(file.Request, r.in.Facts, time.Time{})
-	if next == nil || !r.try(&r.file, change{next: next, intent: r.intentOf(file)}) {
+	if next == nil || !r.try(&r.file, change{next: next, intent: r.intentOf(file), waitsFor: &r.file.sshPeers}) {
 		return false
 	}
 	r.keep(next)

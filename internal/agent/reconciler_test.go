@@ -2,11 +2,13 @@ package agent
 
 import (
 	"errors"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
 
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/members"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
@@ -80,5 +82,32 @@ func TestZoneFilesAreFollowedAfterAnEqualCopyWasApplied(t *testing.T) {
 	f.files[zoneFile] += "10.0.0.2\n"
 	if err := f.startDaemon(t).file.err; err != nil || f.digest() == before {
 		t.Errorf("the new member is kept out: %v", err)
+	}
+}
+
+func TestLaterSSHPeersDoNotProlongAHold(t *testing.T) {
+	f := zonedFake("")
+	daemon := f.startDaemon(t)
+	f.files[zoneFile] = "10.0.0.2\n"
+	f.gather(daemon, &members.File{Request: f.mustRead(t, daemonsFile), Renewed: true})
+	for _, step := range []struct {
+		peers []string
+		held  bool
+	}{
+		{[]string{"10.0.0.1:1000"}, true},
+		{[]string{"10.0.0.1:1001", "203.0.113.9:1000"}, true},
+		{[]string{"203.0.113.9:1000"}, false},
+	} {
+		daemon.cuts = func(_, _ *policy.Ruleset, _ *host.Snapshot, _ string) (cuts []inventory.Cut, _ inventory.Notes, _ error) {
+			for _, peer := range step.peers {
+				var cut inventory.Cut
+				cut.SSH, cut.Peer = true, netip.MustParseAddrPort(peer)
+				cuts = append(cuts, cut)
+			}
+			return cuts, nil, nil
+		}
+		if err := daemon.pass(); err != nil || isHeld(daemon.file.err) != step.held {
+			t.Fatalf("with %v: got %v and %v, want held %t", step.peers, err, daemon.file.err, step.held)
+		}
 	}
 }
