@@ -82,6 +82,8 @@ func checkLasts(here *config.Request, report *report, ownFile bool) error {
 		return fmt.Errorf("the daemon would not keep %s; set that in the file instead", here.Overrides)
 	case report.Overrides.Mode == policy.Disabled:
 		return errors.New("the daemon runs with --mode disabled, so it would not enforce the policy; start it without that")
+	case report.ConfigDirectory == "" && directoryID(filepath.Dir(report.Config)) != "":
+		return fmt.Errorf("the daemon does not see the directory of %s, or is of another release than this command; restart it", report.Config)
 	case directoryID(filepath.Dir(report.Config)) != report.ConfigDirectory:
 		return fmt.Errorf("the daemon's %s is not the one that this command sees; change it where it comes from, in audit mode first", report.Config)
 	case ownFile:

@@ -96,9 +96,16 @@ func (r *reconciler) checkOpens(c change) error {
 	}
 	if opened := policy.Opened(r.refreshed(r.Good).Ruleset, c.next.Ruleset); len(opened) > 0 {
 		return held("%s would open %s, and has not been written since %s was applied; "+
-			"put that policy in it, or to enforce it as it is, %s", c.next.Origin(), portsOf(opened), r.Good.Origin(), sayAgain)
+			"put that policy in it, or to enforce it as it is, %s", c.next.Origin(), portsOf(opened), withFlags(&r.Good.Request), sayAgain)
 	}
 	return nil
+}
+
+func withFlags(request *config.Request) string {
+	if request.Overrides == (config.Overrides{}) {
+		return request.Origin()
+	}
+	return request.Origin() + " with " + request.Overrides.String()
 }
 
 const sayAgain = "write it again or reload the daemon (SIGHUP)"
@@ -116,7 +123,7 @@ func (r *reconciler) checkAgainstUnknown(c change) error {
 	case c.intent != untouched:
 	// A node that joined is reason enough for another digest, and a daemon that stood still would cut the next one off.
 	case !c.next.Policy.Kubernetes || r.in.Incomplete || rs.Mode != policy.Enforce:
-		return held("%s, since %s is older and could open ports; to enforce that file, %s", kept, c.next.Origin(), sayAgain)
+		return held("%s, since %s may be older and could open ports; to enforce that file, %s", kept, c.next.Origin(), sayAgain)
 	}
 	return nil
 }

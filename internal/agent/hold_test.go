@@ -113,6 +113,7 @@ func TestAnUntouchedFileDoesNotUndoALaterPolicy(t *testing.T) {
 	n.Expect(0, "Applied", "apply", "--mode", "enforce")
 	daemon = n.Start("run")
 	awaitHeld(t, n, "would open 10255/tcp")
+	awaitHeld(t, n, "with --mode enforce")
 	labtest.Check(t, daemon.Stop(syscall.SIGTERM), os.RemoveAll(n.StateDir))
 	daemon = n.Start("run")
 	n.AwaitStatus(false, false, "it is left as it is")
