@@ -461,3 +461,22 @@ func TestAnOutsiderBehindAMembersNATLooksLikeTheMember(t *testing.T) {
 		member.check(oneRule("8443", "nodes"), relayed.droppedBy("rule"))
 	})
 }
+
+func TestOnlyTheNodesOwnPingOpensGuardedICMP(t *testing.T) {
+	withFrames(t, func(n *node, eth0 *wire) {
+		request := eth0.icmp("echo request", v4.outsider, v4.node, gp.ICMPv4TypeEchoRequest, 0, nil)
+		reply := eth0.icmp("echo reply", v4.outsider, v4.node, gp.ICMPv4TypeEchoReply, 0, nil)
+		tooBig := eth0.icmp("fragmentation needed", v4.outsider, v4.node, gp.ICMPv4TypeDestinationUnreachable, gp.ICMPv4CodeFragmentationNeeded, nil)
+		send := func(kind byte) {
+			d := portless(v4.node, v4.outsider, unix.IPPROTO_ICMP).datagram()
+			d.body[0] = kind
+			n.must(unix.Sendto(n.rawSocket(false, unix.IPPROTO_RAW), d.bytes(), 0, inFamily(at(v4.outsider, 0))))
+		}
+		n.check(oneRule("ip-proto-1", "nodes"), request.droppedBy("rule"), reply.droppedBy("rule"), tooBig.passes())
+		send(gp.ICMPv4TypeDestinationUnreachable)
+		send(gp.ICMPv4TypeEchoReply)
+		n.expect(reply.droppedBy("rule"))
+		send(gp.ICMPv4TypeEchoRequest)
+		n.expect(reply.passes(), request.droppedBy("rule"))
+	})
+}
