@@ -184,14 +184,14 @@ func (m *mirror) note(verb string, err error) {
 	key := problemKey(verb, m.kind)
 	// Going without pods is a choice, which has a gap of its own and must not hide an outage.
 	declined := apierrors.IsForbidden(err) && (m.kind == namespaces || slices.Contains(podKinds, m.kind))
-	if err == nil || declined {
-		m.setForbidden(declined)
+	if isReported(err) {
+		return
 	}
-	switch {
-	case err == nil || declined || m.isAbsent(err):
-		m.cluster.problems.clear(key)
-	case !isReported(err):
+	refused := err != nil && !m.isAbsent(err)
+	if m.setRefused(refused, declined); refused && !declined {
 		m.cluster.problems.set(key, NoteAPI, "cannot %s %s: %s", verb, m.resource, withAdvice(err))
+	} else {
+		m.cluster.problems.clear(key)
 	}
 }
 

@@ -57,7 +57,7 @@ func (c *Cluster) ownNodeNotes() []Note {
 // its addresses of an IP version in which it has no member.
 func (c *Cluster) unlistedAddresses(self *record) (unlisted []string) {
 	known, listed := c.facts.Zones[policy.ZoneNodes]
-	if !listed {
+	if !listed || c.needs.OwnNodeOnly {
 		return nil
 	}
 	isListed := func(p netip.Prefix) bool { return holds(self.addresses, p.Addr()) }

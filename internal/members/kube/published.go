@@ -67,6 +67,9 @@ func (c *Cluster) readPublication(now time.Time) *census {
 // readParts adds the members of every shard that can be read, and says what keeps the publication from being whole.
 func (c *Cluster) readParts(found *census) (index *publication.Part, flaw string) {
 	for r := range c.view.records(publishedParts) {
+		if r.part == nil {
+			continue
+		}
 		for name, members := range r.part.Shard {
 			found.lists[name] = list{Groups: append(found.lists[name].Groups, group{Members: members})}
 		}

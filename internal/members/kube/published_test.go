@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"portguard/internal/members/kube/publication"
@@ -72,6 +74,7 @@ func TestOnlyAWholeAndFreshPublicationRemoves(t *testing.T) {
 		s.writeShard(1, "10.0.0.2")
 		s.expect(0, "unknown", "does not exist")
 		s.writeIndex(0, all)
+		s.write(publication.DefaultName+"-32", publication.Shard{all: {netip.MustParsePrefix("203.0.113.9/32")}})
 		s.expect(0, "10.0.0.1 10.0.0.2", "")
 
 		s.writeShard(1, "10.0.0.3")
@@ -138,5 +141,19 @@ func TestPodAddressesOutlastASwitchToDirect(t *testing.T) {
 	c.SetNeeds(Needs{ListsPods: true})
 	if facts := c.Facts(); facts.PodsListed || len(facts.PodAddresses) > 0 {
 		t.Errorf("with a range in the file the facts are %+v", facts)
+	}
+}
+
+func TestTheControllerDoesNotVouchForAKindThatItIsRefused(t *testing.T) {
+	c := offline(t, Options{Publishing: true})
+	for _, k := range []kind{nodes, ciliumNodes, apiEndpoints, serviceCIDRs} {
+		give(t, c, k)
+	}
+	for _, err := range []error{nil, apierrors.NewForbidden(corev1.Resource("nodes"), "", errors.New("no rule")), nil} {
+		newMirror(store{c, nodes, c.view[nodes]}).note("watch", err)
+		c.refresh()
+		if lists := c.Survey().Lists; lists[zoneList+policy.ZoneNodes].Complete != (err == nil) || !lists[zoneList+policy.ZoneServices].Complete {
+			t.Errorf("after %v the lists are %v", err, lists)
+		}
 	}
 }

@@ -77,12 +77,12 @@ func (s store) Replace(list []any, _ string) error {
 	return nil
 }
 
-// setForbidden records whether the API refuses to show the kind.
-func (s store) setForbidden(forbidden bool) {
+// setRefused records whether the API answered with an error, and whether that is one to do without.
+func (s store) setRefused(refused, forbidden bool) {
 	s.cluster.mu.Lock()
 	defer s.cluster.mu.Unlock()
-	if s.shelf.forbidden != forbidden {
-		s.shelf.forbidden = forbidden
+	if behind := refused && s.cluster.options.Publishing; s.shelf.forbidden != forbidden || s.shelf.behind != behind {
+		s.shelf.forbidden, s.shelf.behind = forbidden, behind
 		s.stir()
 	}
 }

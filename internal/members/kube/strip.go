@@ -61,11 +61,7 @@ func strip(object metav1.Object) *record {
 	case *corev1.Namespace:
 		r.labels = newLabelSet(object.Labels)
 	case *corev1.ConfigMap:
-		read := publication.ReadShard
-		if object.Name == object.Labels[publication.Label] {
-			read = publication.ReadIndex
-		}
-		r.part = read(object.BinaryData[publication.Key])
+		r.part = publication.Read(object.Labels[publication.Label], object.Name, object.BinaryData[publication.Key])
 	}
 	return r
 }

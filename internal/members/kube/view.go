@@ -13,7 +13,9 @@ type shelf struct {
 	listed bool
 	// forbidden is set while the API refuses to show a kind that one can do without.
 	forbidden bool
-	stop      context.CancelFunc
+	// behind is set while the controller's requests are refused, so that it does not vouch for what it last saw.
+	behind bool
+	stop   context.CancelFunc
 }
 
 // view holds a shelf for each kind that is followed, and nil for the others.
@@ -21,7 +23,7 @@ type view [kinds]*shelf
 
 // complete reports whether each kind is followed, and has been listed.
 func (v *view) complete(of ...kind) bool {
-	return !slices.ContainsFunc(of, func(k kind) bool { return v[k] == nil || !v[k].listed })
+	return !slices.ContainsFunc(of, func(k kind) bool { return v[k] == nil || !v[k].listed || v[k].behind })
 }
 
 // awaits reports whether one of the kinds is followed, and has neither been listed nor refused.

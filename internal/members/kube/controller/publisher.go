@@ -82,7 +82,9 @@ func (p *publisher) survey(ctx context.Context) kube.Survey {
 	var published publication.Selectors
 	if p.index != nil {
 		published = p.index.Selectors
-	} else if part := p.cluster.Survey().Published[p.options.Publication]; part != nil && part.Index != nil {
+	} else if found := p.cluster.Survey(); found.Published == nil {
+		return found
+	} else if part := found.Published[p.options.Publication]; part != nil && part.Index != nil {
 		published = part.Index.Selectors
 	}
 	p.cluster.SetNeeds(p.policy.needs(ctx, published, time.Now()))

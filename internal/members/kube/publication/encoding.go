@@ -43,6 +43,20 @@ func Encode(part any) (Encoded, error) {
 	return Encoded{digestOf(text), packed.Bytes()}, err
 }
 
+// Read unpacks the part that has this name in a publication. For any other name it returns
+// nil: whoever may only create ConfigMaps must not be able to add members.
+func Read(publication, name string, data []byte) *Part {
+	if name == publication {
+		return ReadIndex(data)
+	}
+	for number := range Shards {
+		if name == ShardName(publication, number) {
+			return ReadShard(data)
+		}
+	}
+	return nil
+}
+
 // ReadIndex unpacks an index.
 func ReadIndex(data []byte) *Part {
 	index := new(Index)
