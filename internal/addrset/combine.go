@@ -91,9 +91,42 @@ func (s Set) Without(other Set) Set {
 }
 
 // Intersect returns the addresses that are in both sets.
-func (s Set) Intersect(other Set) Set { return s.Without(s.Without(other)) }
+func (s Set) Intersect(other Set) Set {
+	return newSet([2][]Range{
+		IPv4: intersect(s.ranges[IPv4], other.ranges[IPv4]),
+		IPv6: intersect(s.ranges[IPv6], other.ranges[IPv6]),
+	})
+}
+
+func intersect(a, b []Range) (out []Range) {
+	for len(a) > 0 && len(b) > 0 {
+		if b[0].Last.Less(a[0].Last) {
+			a, b = b, a
+		}
+		// a's range ends first, so no later one of b's can meet it.
+		if common := a[0]; !common.Last.Less(b[0].First) {
+			if common.First.Less(b[0].First) {
+				common.First = b[0].First
+			}
+			out = appendDoubling(out, common)
+		}
+		a = a[1:]
+	}
+	return out
+}
+
+// appendDoubling leaves less than half the garbage that append does, which grows a long slice by a quarter.
+func appendDoubling(ranges []Range, next Range) []Range {
+	if len(ranges) == cap(ranges) {
+		ranges = slices.Grow(ranges, len(ranges))
+	}
+	return append(ranges, next)
+}
 
 func subtract(ranges, holes []Range) []Range {
+	if len(holes) == 0 {
+		return ranges
+	}
 	var out []Range
 nextRange:
 	for _, r := range ranges {
@@ -103,14 +136,14 @@ nextRange:
 				continue
 			}
 			if r.First.Less(hole.First) {
-				out = append(out, Range{r.First, hole.First.Prev()})
+				out = appendDoubling(out, Range{r.First, hole.First.Prev()})
 			}
 			if !hole.Last.Less(r.Last) {
 				continue nextRange // the same hole may reach into the next range
 			}
 			r.First = hole.Last.Next()
 		}
-		out = append(out, r)
+		out = appendDoubling(out, r)
 	}
 	return out
 }

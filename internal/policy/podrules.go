@@ -25,12 +25,11 @@ type podCompiler struct {
 
 // guardPods takes the profiles' rules with their ports as shared among them, which is the same on every node.
 func (c *compiler) guardPods(ofProfiles []*claim) (g PodGuard) {
-	facts := c.zones.facts
 	pc := podCompiler{compiler: c, within: map[string]addrset.Set{}}
 	// The API's addresses alone: a subnet that the file lists may hold machines that are no nodes.
-	pc.nodes = setOfFacts(slices.Concat(facts.Zones[ZoneNodes], facts.Zones[ZoneControlPlane]))
+	pc.nodes = c.zones.listed(ZoneNodes).Union(c.zones.listed(ZoneControlPlane))
 	// A pod that the zone excepts is still a pod.
-	pc.pods = setOfFacts(slices.Concat(facts.Zones[ZonePods], facts.PodAddresses)).Union(c.zones.zone(ZonePods).Members).Without(pc.nodes)
+	pc.pods = c.zones.listed(ZonePods).Union(c.zones.zone(ZonePods).Members).Without(pc.nodes)
 	if pc.nodes.IsEmpty() || pc.pods.IsEmpty() {
 		return g
 	}

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"net/netip"
 	"slices"
+	"sort"
 	"strings"
 	"sync"
 
@@ -46,13 +47,14 @@ type resolver struct {
 	policy   *Policy
 	facts    Facts
 	resolved map[string]resolution
+	fromAPI  map[string]addrset.Set
 }
 
 func newResolver(p *Policy, facts Facts) *resolver {
 	if !p.Kubernetes {
 		facts = Facts{}
 	}
-	return &resolver{p, facts, map[string]resolution{}}
+	return &resolver{p, facts, map[string]resolution{}, map[string]addrset.Set{}}
 }
 
 // zone returns the file's definition, or else an empty or built-in one.
@@ -114,16 +116,14 @@ func (r *resolver) own(name string) resolution {
 	if z.FromNodes != "" {
 		prefixes, known = r.facts.FromNodes[z.FromNodes]
 	}
+	members := setOfFacts(prefixes)
 	if apiFills {
-		prefixes, known = slices.Concat(prefixes, r.facts.Zones[name]), known && r.hasListed(name)
-	}
-	if name == ZonePods {
-		prefixes = slices.Concat(prefixes, r.facts.PodAddresses)
+		members, known = members.Union(r.listed(name)), known && r.hasListed(name)
 	}
 	if !known {
 		own.missing = []string{name}
 	}
-	members := setOfFacts(prefixes).Without(z.Except)
+	members = members.Without(z.Except)
 	own.parts = append(own.parts, part{IPSet{Name: name + "/kubernetes", Zone: name, Members: members, Via: z.Via}, true})
 	return own
 }
@@ -247,12 +247,27 @@ func (r *resolver) members(name string) addrset.Set {
 // setOfFacts skips invalid prefixes, which a damaged state file could hold.
 func setOfFacts(prefixes []netip.Prefix) addrset.Set {
 	var b addrset.Builder
+	// Facts are sorted, so this is the number of IPv4 entries.
+	v4 := sort.Search(len(prefixes), func(i int) bool { return prefixes[i].Addr().Is6() })
+	b.Grow(addrset.IPv4, v4)
+	b.Grow(addrset.IPv6, len(prefixes)-v4)
 	for _, prefix := range prefixes {
 		if prefix.IsValid() {
 			b.AddPrefix(prefix)
 		}
 	}
 	return b.Set()
+}
+
+// listed returns the API's members of a well-known zone. Many rules ask, and there may be tens of thousands.
+func (r *resolver) listed(name string) addrset.Set {
+	if _, done := r.fromAPI[name]; !done {
+		r.fromAPI[name] = setOfFacts(r.facts.Zones[name])
+		if name == ZonePods {
+			r.fromAPI[name] = r.fromAPI[name].Union(setOfFacts(r.facts.PodAddresses))
+		}
+	}
+	return r.fromAPI[name]
 }
 
 // derivedSets remembers the last set computed under each name, so that compiling

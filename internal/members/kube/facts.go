@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"portguard/internal/members/kube/publication"
 	"portguard/internal/policy"
 )
 
@@ -120,6 +121,6 @@ func sorted(parts ...[]netip.Prefix) []netip.Prefix {
 	if members == nil {
 		return []netip.Prefix{}
 	}
-	slices.SortFunc(members, netip.Prefix.Compare)
+	publication.Sort(members)
 	return slices.Compact(members)
 }

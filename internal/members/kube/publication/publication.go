@@ -97,11 +97,21 @@ func Split(lists map[string]List) (shards [Shards]Shard) {
 	}
 	for _, shard := range shards {
 		for name, prefixes := range shard {
-			slices.SortFunc(prefixes, netip.Prefix.Compare)
+			Sort(prefixes)
 			shard[name] = slices.Compact(prefixes)
 		}
 	}
 	return shards
+}
+
+// Sort orders prefixes that have no host bits as netip.Prefix.Compare does, without masking each one again and again.
+func Sort(prefixes []netip.Prefix) {
+	slices.SortFunc(prefixes, func(a, b netip.Prefix) int {
+		if order := a.Addr().Compare(b.Addr()); order != 0 {
+			return order
+		}
+		return a.Bits() - b.Bits()
+	})
 }
 
 // The widest ranges that a publication may hold.
