@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -60,6 +61,8 @@ type daemon struct {
 	// asked holds the policies of the commands that wait for their members.
 	asked []*policy.Policy
 	progress
+	// returnedAfter is the count of reloads at which memory was last given back.
+	returnedAfter uint64
 
 	published atomic.Pointer[published]
 	server    atomic.Pointer[server.Server]
@@ -190,9 +193,18 @@ func (d *daemon) await(ctx context.Context, rest time.Duration) job {
 		case <-d.wake:
 		case <-notices:
 		case <-due:
+			d.returnMemory()
 		case <-ctx.Done():
 		}
 		return job{}
+	}
+}
+
+// returnMemory gives back what a load left behind, once things are quiet. Left to itself, Go takes minutes over that.
+func (d *daemon) returnMemory() {
+	if d.returnedAfter != d.reloads {
+		d.returnedAfter = d.reloads
+		debug.FreeOSMemory()
 	}
 }
 
