@@ -22,5 +22,5 @@ $(KUBE_BIN)/etcd: | $(KUBE_BIN)/kube-apiserver
 test-apiserver: build kube-programs ## Test the Kubernetes zones against a real API server (RUN=)
 	$(APISERVER_TEST) -timeout 20m -run '$(RUN)' ./test/apiserver
 
-bench-scale: build kube-programs ## Measure the daemon against a real API server with 5,000 Nodes
+bench-scale: build kube-programs ## Measure the controller and the daemons against a real API server with 5,000 Nodes and 50,000 pods
 	$(APISERVER_TEST) -timeout 30m -run '^$$' -bench Scale -benchtime 1x ./test/apiserver

@@ -117,17 +117,17 @@ func runPod(t testing.TB, name, labels, spec string, ips ...string) (path string
 		collection, name = namespacesPath+"/"+namespace+"/pods", rest
 	}
 	create(t, collection, fmt.Sprintf(`{metadata: {name: %s, labels: %s}, spec: {%s, containers: [{name: c, image: none}]}}`, name, labels, spec))
-	patch(t, collection+"/"+name+"/status", running(ips...))
+	patch(t, collection+"/"+name+"/status", map[string]any{"status": running(ips...)})
 	return collection + "/" + name
 }
 
-func running(ips ...string) map[string]any {
+func running(ips ...string) corev1.PodStatus {
 	status := corev1.PodStatus{Phase: corev1.PodRunning}
 	for _, ip := range ips {
 		status.PodIPs = append(status.PodIPs, corev1.PodIP{IP: ip})
 		status.PodIP = ips[0]
 	}
-	return map[string]any{"status": status}
+	return status
 }
 
 func finishPod(t testing.TB, path string) {

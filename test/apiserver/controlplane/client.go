@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/base64"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -41,7 +42,24 @@ func (c *ControlPlane) Kubeconfig(user string, groups ...string) (string, error)
 
 // Request calls the API as an administrator and returns the body. A status other than 2xx is an error.
 func (c *ControlPlane) Request(ctx context.Context, method, path, contentType string, body []byte) ([]byte, error) {
-	request, err := http.NewRequestWithContext(ctx, method, c.URL()+path, bytes.NewReader(body))
+	return c.request(ctx, method, c.URL()+path, contentType, body)
+}
+
+// Store puts values into etcd by key, behind the API server's back. etcd takes 128 at most.
+func (c *ControlPlane) Store(ctx context.Context, values map[string][]byte) error {
+	var puts []any
+	for key, value := range values {
+		puts = append(puts, map[string]any{"requestPut": map[string][]byte{"key": []byte(key), "value": value}})
+	}
+	body, err := json.Marshal(map[string]any{"success": puts})
+	if err == nil {
+		_, err = c.request(ctx, http.MethodPost, etcdURL+"/v3/kv/txn", "application/json", body)
+	}
+	return err
+}
+
+func (c *ControlPlane) request(ctx context.Context, method, url, contentType string, body []byte) ([]byte, error) {
+	request, err := http.NewRequestWithContext(ctx, method, url, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -53,7 +71,7 @@ func (c *ControlPlane) Request(ctx context.Context, method, path, contentType st
 	defer response.Body.Close()
 	answer, err := io.ReadAll(response.Body)
 	if err == nil && response.StatusCode >= http.StatusMultipleChoices {
-		err = fmt.Errorf("%s %s: %s: %s", method, path, response.Status, answer)
+		err = fmt.Errorf("%s %s: %s: %s", method, request.URL.RequestURI(), response.Status, answer)
 	}
 	return answer, err
 }
