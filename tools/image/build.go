@@ -22,7 +22,8 @@ import (
 var architectures = map[elf.Machine]string{elf.EM_X86_64: "amd64", elf.EM_AARCH64: "arm64"}
 
 // buildIndex makes one image from each program, for the architecture that it was built for.
-func buildIndex(programs []string, version string) (v1.ImageIndex, error) {
+// layer names a tar of more files, or is empty.
+func buildIndex(programs []string, version, layer string) (v1.ImageIndex, error) {
 	if len(programs) == 0 {
 		return nil, errors.New("name at least one program")
 	}
@@ -32,7 +33,7 @@ func buildIndex(programs []string, version string) (v1.ImageIndex, error) {
 		if err != nil {
 			return nil, err
 		}
-		arch, err := architectureOf(program)
+		arch, err := architectureOf(program, layer != "")
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
@@ -41,6 +42,11 @@ func buildIndex(programs []string, version string) (v1.ImageIndex, error) {
 		}
 		if images[arch], err = buildImage(filepath.Base(path), program, arch, version); err != nil {
 			return nil, err
+		}
+		if layer != "" {
+			if images[arch], err = addLayer(images[arch], layer); err != nil {
+				return nil, err
+			}
 		}
 	}
 	var index v1.ImageIndex = empty.Index
@@ -53,12 +59,20 @@ func buildIndex(programs []string, version string) (v1.ImageIndex, error) {
 	return index, nil
 }
 
-func architectureOf(program []byte) (string, error) {
+func addLayer(image v1.Image, path string) (v1.Image, error) {
+	layer, err := tarball.LayerFromFile(path, tarball.WithMediaType(types.OCILayer), tarball.WithCompressedCaching)
+	if err != nil {
+		return nil, err
+	}
+	return mutate.AppendLayers(image, layer)
+}
+
+func architectureOf(program []byte, hasLibraries bool) (string, error) {
 	file, err := elf.NewFile(bytes.NewReader(program))
 	if err != nil {
 		return "", fmt.Errorf("not a Linux program (build it with GOOS=linux): %w", err)
 	}
-	if slices.ContainsFunc(file.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
+	if !hasLibraries && slices.ContainsFunc(file.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
 		return "", errors.New("dynamically linked, and the image has no libraries; build it with CGO_ENABLED=0")
 	}
 	arch, ok := architectures[file.Machine]

@@ -1,7 +1,7 @@
 // Image packs static Linux programs into one multi-arch OCI image, with no container daemon.
 // The same programs always give the same bytes.
 //
-//	image -name registry.example/portguard:1.0 [-version V] [-out FILE] [-push] PROGRAM...
+//	image -name registry.example/portguard:1.0 [-version V] [-layer TAR] [-out FILE] [-push] PROGRAM...
 package main
 
 import (
@@ -17,15 +17,16 @@ import (
 )
 
 type options struct {
-	name, version, out string
-	push               bool
-	programs           []string
+	name, version, layer, out string
+	push                      bool
+	programs                  []string
 }
 
 func main() {
 	var o options
 	flag.StringVar(&o.name, "name", "", "the image's `NAME`, as REGISTRY/REPOSITORY:TAG")
 	flag.StringVar(&o.version, "version", "", "the `VERSION` for the image's labels")
+	flag.StringVar(&o.layer, "layer", "", "add the files in this `TAR`, such as the libraries of a program that is not static")
 	flag.StringVar(&o.out, "out", "", "write an OCI archive to this `FILE`")
 	flag.BoolVar(&o.push, "push", false, "push to the registry in the name, with the credentials of `docker login`")
 	flag.Parse()
@@ -48,7 +49,7 @@ func run(o options, stdout io.Writer) error {
 	if o.out == "" && !o.push {
 		return errors.New("nothing to do: give -out, -push or both")
 	}
-	index, err := buildIndex(o.programs, o.version)
+	index, err := buildIndex(o.programs, o.version, o.layer)
 	if err != nil {
 		return err
 	}

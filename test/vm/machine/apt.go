@@ -21,6 +21,17 @@ func aptSources(t testing.TB) string {
 	return ""
 }
 
+// Programs returns a folder with the files of some of Debian's packages, and of all that they need.
+func Programs(t testing.TB, arch string, packages ...string) string {
+	t.Helper()
+	return Cached(t, "programs-"+arch, packages, func(dir string) {
+		unpack(t, arch, dir, func(run apt) {
+			run("apt-get", append([]string{"install", "--yes", "--download-only"}, packages...)...)
+		})
+		Tool(t, dir, "sh", "-c", "rm -rf usr/share usr/lib/*/gconv usr/lib/*/perl-base")
+	})
+}
+
 // apt runs apt-get or apt-cache, and returns its output.
 type apt func(program string, args ...string) string
 

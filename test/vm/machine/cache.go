@@ -63,6 +63,9 @@ func cacheDir(t testing.TB) string {
 	dir, err := filepath.Abs(dir)
 	check(t, err)
 	check(t, os.MkdirAll(dir, 0o755))
+	// Recipes hold paths in the cache, which must not depend on the way to it.
+	dir, err = filepath.EvalSymlinks(dir)
+	check(t, err)
 	return dir
 }
 

@@ -50,12 +50,7 @@ poweroff -f
 // initramfs writes the archive that k boots from, with the tree under extra laid over it.
 func initramfs(t testing.TB, k Kernel, extra string) string {
 	t.Helper()
-	programs := Cached(t, "programs-"+k.Arch, initramfsPackages, func(dir string) {
-		unpack(t, k.Arch, dir, func(run apt) {
-			run("apt-get", append([]string{"install", "--yes", "--download-only"}, initramfsPackages...)...)
-		})
-		Tool(t, dir, "sh", "-c", "rm -rf usr/share usr/lib/*/gconv usr/lib/*/perl-base")
-	})
+	programs := Programs(t, k.Arch, initramfsPackages...)
 	scratch := t.TempDir()
 	WriteFile(t, filepath.Join(scratch, "init"), initScript, 0o755)
 	archive, err := os.Create(filepath.Join(scratch, "initramfs.cpio"))

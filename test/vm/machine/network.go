@@ -30,6 +30,10 @@ func (c *Config) Plug(t testing.TB, peer *lab.Namespace, options ...string) {
 	tap := labtest.Keep(t, func() (*lab.Tap, error) {
 		return peer.TapWithFlags(PeerLink, unix.IFF_TAP|unix.IFF_VNET_HDR, Peer4.String()+"/24", Peer6.String()+"/64")
 	})
+	c.addCard(tap, options...)
+}
+
+func (c *Config) addCard(tap *lab.Tap, options ...string) {
 	device := append([]string{"virtio-net-pci,netdev=wire,romfile="}, options...)
 	c.Args = append(c.Args, "-netdev", fmt.Sprintf("tap,id=wire,fd=%d", c.pass(tap.File)), "-device", strings.Join(device, ","))
 }

@@ -49,13 +49,16 @@ var kernelTrouble = regexp.MustCompile(`Kernel panic|Oops|BUG: (unable|kernel)|O
 // noHardening spares the emulator work. `mitigations=off` would also make the BPF verifier more lenient.
 const noHardening = "nopti nospectre_v2 retbleed=off spec_rstack_overflow=off init_on_alloc=0"
 
+// amd64CPU leaves out what is slower to emulate than the code that a guest runs without it.
+const amd64CPU = "max,la57=off,erms=off,avx=off,avx2=off,fma=off,f16c=off,vaes=off"
+
 // start runs qemu until the test ends, and shows the end of the console if the test has failed.
 //
 // It always emulates: where /dev/kvm is nested, it may open and then hang the guest.
 func start(t testing.TB, c Config) *process {
 	t.Helper()
 	p := &process{consolePath: filepath.Join(t.TempDir(), "console.log"), exited: make(chan struct{})}
-	program, board, cpu, console := "qemu-system-x86_64", "pc", "max,la57=off", "ttyS0"
+	program, board, cpu, console := "qemu-system-x86_64", "pc", amd64CPU, "ttyS0"
 	if c.Kernel.Arch == "arm64" {
 		program, board, cpu, console = "qemu-system-aarch64", "virt", "cortex-a72", "ttyAMA0"
 	}

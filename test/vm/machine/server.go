@@ -2,6 +2,7 @@ package machine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/netip"
@@ -21,9 +22,10 @@ const patience = 10 * time.Minute
 // through a reboot, and ends with the test.
 type Server struct {
 	*process
-	peer   *lab.Namespace
-	auth   []ssh.AuthMethod
-	client *ssh.Client
+	peer    *lab.Namespace
+	address netip.Addr
+	auth    []ssh.AuthMethod
+	client  *ssh.Client
 }
 
 // BootServer starts a guest that is plugged into peer, and returns when systemd has started it up.
@@ -31,13 +33,13 @@ func BootServer(t testing.TB, c Config, peer *lab.Namespace) *Server {
 	t.Helper()
 	c.Plug(t, peer)
 	c.Args = append(c.Args, "-drive", "if=virtio,format=raw,snapshot=on,cache=unsafe,file="+RootImage(t))
-	return (&Server{process: start(t, c), peer: peer}).open(t)
+	return (&Server{process: start(t, c), peer: peer, address: Guest4}).open(t)
 }
 
 // ReachServer is BootServer for a machine that something else runs at the guest's addresses.
 func ReachServer(t testing.TB, peer *lab.Namespace, rootKey ssh.Signer) *Server {
 	t.Helper()
-	return (&Server{process: &process{}, peer: peer, auth: []ssh.AuthMethod{ssh.PublicKeys(rootKey)}}).open(t)
+	return (&Server{process: &process{}, peer: peer, address: Guest4, auth: []ssh.AuthMethod{ssh.PublicKeys(rootKey)}}).open(t)
 }
 
 func (s *Server) open(t testing.TB) *Server {
@@ -85,7 +87,7 @@ func (s *Server) awaitBoot(t testing.TB, previousID string) {
 func (s *Server) connect() error {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
-	address := netip.AddrPortFrom(Guest4, 22).String()
+	address := netip.AddrPortFrom(s.address, 22).String()
 	conn, err := s.peer.DialContext(ctx, "tcp", address)
 	if err != nil {
 		return err
@@ -104,6 +106,9 @@ func (s *Server) connect() error {
 // in the error, if it fails. stdin may be nil. Several scripts can run at once.
 func (s *Server) Try(script string, stdin io.Reader) (string, error) {
 	client := s.client
+	if client == nil {
+		return "", errors.New("the guest has not been switched on")
+	}
 	defer time.AfterFunc(patience, func() { client.Close() }).Stop()
 	session, err := client.NewSession()
 	if err != nil {
