@@ -57,6 +57,7 @@ func (a *app) commands() []*cobra.Command {
 		a.healthRelayCommand(),
 		a.demoCommand(),
 		a.uninstallCommand(),
+		a.bootUnitCommand(),
 		a.versionCommand(),
 		a.completionCommand(),
 		a.manCommand(),

@@ -16,6 +16,7 @@ import (
 
 func (a *app) runCommand() *cobra.Command {
 	var options agent.DaemonOptions
+	var bootUnit bootUnitFlags
 	cmd := &cobra.Command{
 		Use:   "run",
 		Short: "Enforce the policy, and keep the kernel in step with it",
@@ -41,6 +42,7 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 			defer drain()
 			slog.SetDefault(log)
 			options.Source, options.Reloads, options.Version, options.Logger = a.source(), reloads, versionText(), log
+			options.Gaps = a.keepBootUnit(cmd.Context(), bootUnit, log)
 			return a.node().Run(cmd.Context(), options)
 		},
 	}
@@ -54,6 +56,7 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 	flags.StringVar(&options.Kube.LiftTaint, "lift-taint", "", "take the taint with this `KEY` off this Node once it is guarded")
 	flags.DurationVar(&options.SummaryInterval, "summary-interval", time.Minute, "the `TIME` between log lines that sum up dropped packets; 0 for none")
 	addMemberFlags(cmd, &options.Kube)
+	addBootUnitFlags(cmd, &bootUnit)
 	cmd.MarkFlagsRequiredTogether("tls-cert", "tls-key")
 	return a.withClusterFlag(cmd)
 }

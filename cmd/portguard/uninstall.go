@@ -74,6 +74,7 @@ func (a *app) printCleanUp(report uninstall.Report) error {
 func (a *app) uninstallNodeCommand() *cobra.Command {
 	var serve server.Options
 	var cluster kube.Options
+	var bootUnit bootUnitFlags
 	cmd := &cobra.Command{
 		Use:     "node",
 		Short:   "Remove the guard, then answer /readyz to say so",
@@ -82,6 +83,9 @@ func (a *app) uninstallNodeCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := a.removeCommand().RunE(cmd, args); err != nil {
 				return err
+			}
+			if err := a.removeBootUnit(cmd.Context(), bootUnit); err != nil {
+				return fmt.Errorf("remove the boot unit: %w", err)
 			}
 			if cluster.NodeCondition {
 				if err := forgetCondition(cmd.Context(), cluster); err != nil {
@@ -102,6 +106,7 @@ func (a *app) uninstallNodeCommand() *cobra.Command {
 	cmd.Flags().StringVar(&serve.TLSCert, "tls-cert", "", "as for run")
 	cmd.Flags().StringVar(&serve.TLSKey, "tls-key", "", "as for run")
 	cmd.Flags().BoolVar(&cluster.NodeCondition, "node-condition", false, "also take the condition off the Node that --node-name names")
+	addBootUnitFlags(cmd, &bootUnit)
 	addKubeFlags(cmd, &cluster)
 	return cmd
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"portguard/internal/host"
+	"portguard/internal/loader"
 	"portguard/internal/loader/layer"
 	"portguard/internal/members"
 	"portguard/internal/members/kube"
@@ -47,6 +48,8 @@ type DaemonOptions struct {
 	SummaryInterval time.Duration
 	// Reloads delivers SIGHUP.
 	Reloads <-chan os.Signal
+	// Gaps, if set, gives the gaps of work that goes on beside the daemon.
+	Gaps func() []loader.Gap
 }
 
 // daemon runs the reconciler in a loop. Other goroutines use only the options, the channels and the atomic fields.

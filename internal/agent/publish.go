@@ -105,6 +105,9 @@ func (d *daemon) gaps() (gaps []loader.Gap) {
 	for _, gap := range d.in.Gaps {
 		gaps = append(gaps, loader.Gap(gap))
 	}
+	if d.Gaps != nil {
+		gaps = append(gaps, d.Gaps()...)
+	}
 	return gaps
 }
 
