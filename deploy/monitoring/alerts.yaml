@@ -29,6 +29,15 @@ groups:
         annotations:
           summary: "The policy on {{ $labels.instance }} may not do what was meant."
           description: "Members may be cut off, or a port may be wider open. `portguard status` there lists the warnings."
+      # Left out: gaps that follow from the kernel's version or the operator's choice, and those with an alert of their own.
+      - alert: PortguardGap
+        expr: |-
+          portguard_gap{gap!~"clsact|cni-bypass|pod-bypass|local-pods|host-changes|replies|unlisted-address|disabled|trial|held|no-fast-path|no-fallback"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has the gap {{ $labels.gap }}."
+          description: "A port may be open, or a member cut off. `portguard status` there says which, and why."
       - alert: PortguardReloadsFailing
         expr: increase(portguard_reload_failures_total[15m]) > 2
         labels: {severity: warning}

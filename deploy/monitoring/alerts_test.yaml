@@ -42,6 +42,18 @@ tests:
           - {labels: '{alertname="PortguardNotReady", instance="open"}', value: 1}
           - {labels: '{alertname="PortguardOutOfSync", instance="typo"}', value: 1}
 
+  - name: a gap that lasts, not one that passes or that the kernel's version brings
+    interval: 1m
+    input_series:
+      - {series: 'portguard_gap{instance="stale", gap="kubernetes-api"}', values: 1x20}
+      - {series: 'portguard_gap{instance="upgrade", gap="publication"}', values: 1x3 stale}
+      - {series: 'portguard_gap{instance="old", gap="clsact"}', values: 1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="PortguardGap", instance="stale"}', value: 1}
+
   - name: repeated failures and repairs, not single ones
     interval: 1m
     input_series:

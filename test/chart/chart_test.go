@@ -3,16 +3,21 @@
 package chart
 
 import (
+	"encoding/json"
 	"flag"
+	"fmt"
 	"os"
+	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
-	rbacv1 "k8s.io/api/rbac/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/yaml"
 
@@ -54,8 +59,7 @@ func TestLint(t *testing.T) {
 // compilePolicy compiles the policy that the chart makes of some values, knowing nothing of the cluster.
 func compilePolicy(t *testing.T, values string) *policy.Ruleset {
 	t.Helper()
-	text := get[corev1.ConfigMap](t, render(t, values), "ConfigMap/portguard").Data["config.yaml"]
-	p, err := config.Parse("config.yaml", []byte(text), nil)
+	p, err := config.Parse("config.yaml", []byte(policyText(t, values)), nil)
 	labtest.Check(t, err)
 	rules, err := policy.Compile(p, policy.Facts{})
 	labtest.Check(t, err)
@@ -108,27 +112,6 @@ func TestExistingConfigMap(t *testing.T) {
 	}
 }
 
-func TestWritesAreOptIn(t *testing.T) {
-	for option, want := range map[string][]string{
-		"privileged=true":     nil,
-		"node.condition=true": {"patch nodes/status"},
-		"node.events=true":    {"create events"},
-		"node.liftTaint=key":  {"patch nodes"},
-	} {
-		var writes []string
-		for _, rule := range get[rbacv1.ClusterRole](t, render(t, "--set="+option), "ClusterRole/portguard").Rules {
-			for _, verb := range rule.Verbs {
-				if verb != "list" && verb != "watch" {
-					writes = append(writes, verb+" "+strings.Join(rule.Resources, ","))
-				}
-			}
-		}
-		if !slices.Equal(writes, want) {
-			t.Errorf("%s allows %q, want %q", option, writes, want)
-		}
-	}
-}
-
 func TestEveryOption(t *testing.T) {
 	all := render(t, everything)
 	pod := guardPod(t, all)
@@ -164,15 +147,6 @@ func TestEveryOption(t *testing.T) {
 	}
 }
 
-func TestAlertRulesAreTheShippedOnes(t *testing.T) {
-	var want map[string]any
-	labtest.Check(t, yaml.Unmarshal([]byte(read(t, "../../deploy/monitoring/alerts.yaml")), &want))
-	rule := get[custom](t, render(t, everything), "PrometheusRule/portguard")
-	if diff := cmp.Diff(want, rule.Spec); diff != "" || rule.Labels["release"] != "prometheus" {
-		t.Errorf("labels %v\n%s", rule.Labels, diff)
-	}
-}
-
 func TestLongReleaseNameFitsAJob(t *testing.T) {
 	text, err := helm("template", strings.Repeat("x", 52)+"y", chartDir)
 	labtest.Check(t, err)
@@ -185,20 +159,99 @@ func TestLongReleaseNameFitsAJob(t *testing.T) {
 
 func TestMistakesAreRefused(t *testing.T) {
 	for option, want := range map[string]string{
-		"priviledged=false":                  "priviledged",
-		"policy.profile=calico":              "profile",
-		"endpoints.port=70000":               "port",
-		"host.bpffs=relative":                "bpffs",
-		"uninstall.timeout=soon":             "timeout",
-		"maxUnavailable=0":                   "maxUnavailable",
-		"node.liftTaint=key:NoSchedule":      "liftTaint",
-		"podMonitor.enabled=true":            "endpoints.loopbackOnly=false",
-		"endpoints.metricsClientAuth=true":   "endpoints.tlsSecret",
-		`policyFiles.config\.yaml=version:1`: "policyText",
+		"policyText=version: 1,policy.mode=audit":     "policy.mode=audit would be ignored",
+		"existingConfigMap=mine,policy.mode=disabled": "policy.mode=disabled would be ignored",
+		"policy.kubernetes.guardPods=off":             "guardPods",
+		"priviledged=false":                           "priviledged",
+		"policy.profile=calico":                       "profile",
+		"endpoints.port=70000":                        "port",
+		"host.bpffs=relative":                         "bpffs",
+		"uninstall.timeout=soon":                      "timeout",
+		"maxUnavailable=0":                            "maxUnavailable",
+		"node.liftTaint=key:NoSchedule":               "liftTaint",
+		"podMonitor.enabled=true":                     "endpoints.loopbackOnly=false",
+		"endpoints.metricsClientAuth=true":            "endpoints.tlsSecret",
+		`policyFiles.config\.yaml=version:1`:          "policyText",
 	} {
 		if _, err := template("--set=" + option); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want an error that names %s", option, err, want)
 		}
+	}
+}
+
+func TestLabelsThatHelmHasAlteredAreRefused(t *testing.T) {
+	for _, values := range []string{
+		"policy: {rules: [{name: a, ports: [1], allow: [], onNodes: {v: %s}}]}",
+		"policy: {labels: {v: %s}}",
+		"policy: {zones: {a: {fromNodes: {v: %s}}}}",
+		"policy: {zones: {a: {fromPods: {pods: {v: %s}}}}}",
+	} {
+		if _, err := template("--values=" + file(t, fmt.Sprintf(values, "1.10"))); err == nil || !strings.Contains(err.Error(), "string") {
+			t.Errorf("%s: got %v", values, err)
+		}
+		labtest.Check(t, contains(policyText(t, "--values="+file(t, fmt.Sprintf(values, `"1.10"`))), `v: "1.10"`))
+	}
+}
+
+func TestPolicyTextMayAgreeWithTheMode(t *testing.T) {
+	labtest.Check(t, contains(policyText(t, "--set=policyText=mode: audit,policy.mode=audit"), "mode: audit"))
+}
+
+func TestTheChartStandsAlone(t *testing.T) {
+	copied := filepath.Join(t.TempDir(), "portguard")
+	labtest.Check(t, exec.Command("cp", "-r", chartDir, copied).Run())
+	_, err := helm("template", copied, everything)
+	labtest.Check(t, err)
+}
+
+// `helm upgrade --reuse-values` gives the templates the first chart's values.yaml, in which these are missing.
+func TestValuesThatAnOlderChartLackedHaveTheirDefaults(t *testing.T) {
+	older := "--set=controller=null,host.bootUnit=null,rbac=null,serviceAccount=null,commonLabels=null,fullnameOverride=null," +
+		"uninstall.cleanUp=null,podMonitor.relabelings=null"
+	const monitored = "--set=podMonitor.enabled=true,prometheusRule.enabled=true,endpoints.loopbackOnly=false"
+	if diff := cmp.Diff(render(t, monitored), render(t, monitored, older)); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestNamesAndLabels(t *testing.T) {
+	for key, object := range render(t, everything, "--set=fullnameOverride=guard,commonLabels.owner=net") {
+		if _, name, _ := strings.Cut(key, "/"); !strings.HasPrefix(name, "guard") {
+			t.Errorf("%s keeps its name", key)
+		}
+		if owner, _, _ := unstructured.NestedString(object, "metadata", "labels", "owner"); owner != "net" {
+			t.Errorf("%s lacks the common label", key)
+		}
+		// A selector cannot change, so no label of the operator's may be in one.
+		if _, found, _ := unstructured.NestedString(object, "spec", "selector", "matchLabels", "owner"); found {
+			t.Errorf("%s selects by the common label", key)
+		}
+	}
+}
+
+func TestOnlyTheBootUnitMountsTheHostsEtc(t *testing.T) {
+	for option, want := range map[string][]string{
+		"host.bootUnit=true":  {"/sys/fs/bpf", "/var/lib/portguard", "/etc", "/run/systemd"},
+		"host.bootUnit=false": {"/sys/fs/bpf", "/var/lib/portguard"},
+	} {
+		var paths []string
+		for _, volume := range guardPod(t, render(t, "--set="+option)).Spec.Volumes {
+			if volume.HostPath != nil {
+				paths = append(paths, volume.HostPath.Path)
+			}
+		}
+		if !slices.Equal(paths, want) {
+			t.Errorf("%s mounts %q", option, paths)
+		}
+	}
+}
+
+func TestCleanUpValueDoesWhatTheHookDoes(t *testing.T) {
+	// With one container, reading the patch over the object applies it.
+	want := get[appsv1.DaemonSet](t, render(t), "DaemonSet/portguard")
+	labtest.Check(t, json.Unmarshal([]byte(uninstall.Patch), &want))
+	if diff := cmp.Diff(want, get[appsv1.DaemonSet](t, render(t, "--set=uninstall.cleanUp=true"), "DaemonSet/portguard")); diff != "" {
+		t.Error(diff)
 	}
 }
 

@@ -6,6 +6,7 @@ package chart
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
@@ -87,6 +88,18 @@ type custom struct {
 func guardPod(t *testing.T, all objects) corev1.PodTemplateSpec {
 	t.Helper()
 	return get[appsv1.DaemonSet](t, all, "DaemonSet/portguard").Spec.Template
+}
+
+func policyText(t *testing.T, values string) string {
+	t.Helper()
+	return get[corev1.ConfigMap](t, render(t, values), "ConfigMap/portguard").Data["config.yaml"]
+}
+
+func contains(text, want string) error {
+	if !strings.Contains(text, want) {
+		return fmt.Errorf("no %q in:\n%s", want, text)
+	}
+	return nil
 }
 
 func file(t *testing.T, text string) string {

@@ -9,19 +9,32 @@ image:
   pullSecrets: []
 
 # The policy file, as values. Yours are merged into these, so `--set policy.mode=audit` works.
-# A change takes effect with no restart.
+# A change takes effect with no restart. Helm reads 0443 as 291 and 1.10 as 1.1, so quote such values.
+# The `kubernetes` profile closes etcd too: to all but the nodes and the private ranges that they are in,
+# until zones.control-plane or zones.nodes lists the machines.
 policy:
   version: 1
   mode: enforce
   kubernetes:
     enabled: true
   profiles: [kubernetes]
-# The policy file, as text (`--set-file policyText=config.yaml`). Replaces `policy`.
+# The policy file, as text (`--set-file policyText=config.yaml`). Replaces `policy`, its mode too.
 policyText: ""
 # Files beside the policy, by name: the zone files that it lists.
 policyFiles: {}
 # A ConfigMap of your own with a key config.yaml. Replaces the three values above.
 existingConfigMap: ""
+
+# Watches Nodes and pods once for the whole cluster, and publishes the members.
+controller:
+  # false: every daemon watches them itself, and may read every pod.
+  enabled: true
+  replicas: 2
+  # Added to uninstall.tolerations, node.liftTaint and the taints of a node that is starting.
+  tolerations: []
+  nodeSelector: {}
+  # By default it requests 10m and 64Mi, with no limit.
+  resources: {}
 
 # false: no privileged container, only these capabilities.
 privileged: true
@@ -33,6 +46,9 @@ host:
   bpffs: /sys/fs/bpf
   # Holds the last good policy and the cluster's members.
   stateDir: /var/lib/portguard
+  # Install a systemd unit that closes the ports at boot, long before the pod runs.
+  # The pod then mounts /etc and /run/systemd, which gives it root on the node even if it is not privileged.
+  bootUnit: true
 
 # /healthz, /readyz and /metrics, on the node's network.
 endpoints:
@@ -65,6 +81,7 @@ podMonitor:
   interval: 30s
   # Used with endpoints.tlsSecret.
   tlsConfig: {}
+  relabelings: []
 prometheusRule:
   enabled: false
   labels: {}
@@ -72,6 +89,8 @@ prometheusRule:
 # The hook that cleans every node during `helm uninstall`.
 uninstall:
   enabled: true
+  # For tools that skip the hook. true: the pods remove the guard, which OPENS EVERY PORT.
+  cleanUp: false
   # Keep it below Helm's own --timeout, which is 5m.
   timeout: 4m
   # Not "everything": the hook must stay off the nodes that are down.
@@ -79,6 +98,17 @@ uninstall:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists}
     - {key: node-role.kubernetes.io/etcd, operator: Exists}
     - {key: CriticalAddonsOnly, operator: Exists}
+
+# The name of the objects, in place of one made from the release's.
+fullnameOverride: ""
+commonLabels: {}
+rbac:
+  create: true
+serviceAccount:
+  create: true
+  # The daemons' account. The controller's is NAME-controller, and the hook's NAME-uninstall.
+  name: ""
+  annotations: {}
 
 priorityClassName: system-node-critical
 maxUnavailable: 10%
@@ -96,6 +126,6 @@ resources:
 podLabels: {}
 podAnnotations: {}
 extraEnv: []
-# For instance the certificates that `healthChecks` name.
+# The controller gets them too, read-only. For instance zone files, or the certificates that `healthChecks` name.
 extraVolumes: []
 extraVolumeMounts: []

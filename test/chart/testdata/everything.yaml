@@ -8,7 +8,14 @@ privileged: false
 endpoints: {port: 9790, loopbackOnly: false, tlsSecret: serving, metricsClientAuth: true}
 apiServer: {host: "fd00::1"}
 node: {condition: true, events: true, liftTaint: example.com/unguarded}
-podMonitor: {enabled: true, labels: {release: prometheus}, tlsConfig: {serverName: portguard}}
+controller: {enabled: true, replicas: 3, tolerations: [{key: infra, operator: Exists}], nodeSelector: {pool: infra}, resources: {limits: {memory: 1Gi}}}
+commonLabels: {app.kubernetes.io/name: other, release: common}
+serviceAccount: {annotations: {note: "a: b"}}
+podMonitor:
+  enabled: true
+  labels: {release: prometheus}
+  tlsConfig: {serverName: portguard}
+  relabelings: [{targetLabel: cluster, replacement: east}]
 prometheusRule: {enabled: true, labels: {release: prometheus}}
 maxUnavailable: 3
 affinity:

@@ -1,3 +1,7 @@
+{{- $mode := (.Values.policy).mode | default "enforce" }}
+{{- if and (ne $mode "enforce") (ne $mode (include "portguard.mode" .)) }}
+{{- fail (printf "policy.mode=%s would be ignored, since policyText or existingConfigMap replaces policy: write the mode in that file, and set policy.mode=null" $mode) }}
+{{- end }}
 {{- if not .Values.existingConfigMap }}
 {{- $files := deepCopy (.Values.policyFiles | default dict) }}
 {{- if hasKey $files "config.yaml" }}
@@ -23,5 +27,5 @@ binaryData:
   {{- toYaml . | nindent 2 }}
 {{- end }}
 metadata:
-  {{- include "portguard.metadata" . | nindent 2 }}
+  {{- include "portguard.metadata" (list . (include "portguard.name" .)) | nindent 2 }}
 {{- end }}

@@ -1,11 +1,13 @@
 {{- $endpoints := .Values.endpoints }}
+{{- $bootUnit := include "portguard.on" .Values.host.bootUnit }}
+{{- $cleanUp := .Values.uninstall.cleanUp }}
 {{- if and $endpoints.metricsClientAuth (not $endpoints.tlsSecret) }}
 {{- fail "endpoints.metricsClientAuth needs endpoints.tlsSecret, a Secret with tls.crt, tls.key and ca.crt" }}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "portguard.metadata" . | nindent 2 }}
+  {{- include "portguard.metadata" (list . (include "portguard.name" .)) | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -14,18 +16,18 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxUnavailable: {{ .Values.maxUnavailable }}
+      maxUnavailable: {{ if $cleanUp }}100%{{ else }}{{ .Values.maxUnavailable }}{{ end }}
   template:
     metadata:
       labels:
-        {{- merge (include "portguard.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+        {{- include "portguard.labels" (list . (include "portguard.selector" . | fromYaml) .Values.podLabels) | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
       {{- include "portguard.pod" . | nindent 6 }}
-      serviceAccountName: {{ include "portguard.name" . }}
+      serviceAccountName: {{ include "portguard.serviceAccount" . | quote }}
       {{- range $key := list "nodeSelector" "affinity" "tolerations" }}
       {{- with get $.Values $key }}
       {{ $key }}:
@@ -35,7 +37,7 @@ spec:
       containers:
         - name: portguard
           {{- include "portguard.container" . | nindent 10 }}
-          args: [run]
+          args: {{ if $cleanUp }}[uninstall, node]{{ else }}[run]{{ end }}
           # Variables, not flags, so that `kubectl exec ... portguard status` has them too.
           env:
             - name: PORTGUARD_NODE_NAME
@@ -44,6 +46,21 @@ spec:
                   fieldPath: spec.nodeName
             - name: PORTGUARD_BPFFS
               value: /host/bpffs
+            - name: PORTGUARD_BOOT_UNIT
+              value: "{{ if $bootUnit }}on{{ else }}off{{ end }}"
+            {{- if $bootUnit }}
+            {{- /* Kubernetes would expand $(NAME). */}}
+            - name: PORTGUARD_HOST_STATE_DIR
+              value: {{ .Values.host.stateDir | replace "$" "$$" | quote }}
+            - name: PORTGUARD_HOST_BPFFS
+              value: {{ .Values.host.bpffs | replace "$" "$$" | quote }}
+            {{- end }}
+            {{- if include "portguard.hasController" . }}
+            - name: PORTGUARD_MEMBERS
+              value: published
+            - name: PORTGUARD_PUBLICATION
+              value: {{ include "portguard.publication" . }}
+            {{- end }}
             - name: PORTGUARD_LISTEN
               value: "{{ if $endpoints.loopbackOnly }}127.0.0.1{{ end }}:{{ $endpoints.port }}"
             {{- if $endpoints.tlsSecret }}
@@ -118,16 +135,20 @@ spec:
               type: spc_t
             {{- end }}
           volumeMounts:
-            # A folder, not a subPath, which the kubelet would never update.
-            - name: policy
-              mountPath: /etc/portguard
-              readOnly: true
+            {{- include "portguard.policyMount" . | nindent 12 }}
             # Outside /sys, where the runtime's AppArmor profile forbids writing.
             - name: bpffs
               mountPath: /host/bpffs
               mountPropagation: HostToContainer
             - name: state
               mountPath: /var/lib/portguard
+            {{- if $bootUnit }}
+            - name: host-etc
+              mountPath: /host/etc
+            - name: host-systemd
+              mountPath: /host/run/systemd
+              readOnly: true
+            {{- end }}
             {{- if $endpoints.tlsSecret }}
             - name: tls
               mountPath: /etc/portguard-tls
@@ -137,11 +158,7 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
-        # Optional: without it the pod still starts, and enforces the last good policy.
-        - name: policy
-          configMap:
-            name: {{ .Values.existingConfigMap | default (include "portguard.name" .) | quote }}
-            optional: true
+        {{- include "portguard.policyVolume" . | nindent 8 }}
         - name: bpffs
           hostPath:
             path: {{ quote .Values.host.bpffs }}
@@ -150,6 +167,16 @@ spec:
           hostPath:
             path: {{ quote .Values.host.stateDir }}
             type: DirectoryOrCreate
+        {{- if $bootUnit }}
+        # For the boot unit. Not /etc/systemd: on a read-only host that lacks it, the pod could not start.
+        - name: host-etc
+          hostPath:
+            path: /etc
+        - name: host-systemd
+          hostPath:
+            path: /run/systemd
+            type: DirectoryOrCreate
+        {{- end }}
         {{- with $endpoints.tlsSecret }}
         - name: tls
           secret:

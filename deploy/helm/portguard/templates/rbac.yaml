@@ -1,64 +1,81 @@
-{{- $name := include "portguard.name" . }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  {{- include "portguard.metadata" . | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  labels:
-    {{- include "portguard.labels" . | nindent 4 }}
-rules:
-  - apiGroups: [""]
-    resources: [nodes, pods]
-    verbs: [list, watch]
-  - apiGroups: [discovery.k8s.io]
-    resources: [endpointslices]
-    resourceNames: [kubernetes]
-    verbs: [list, watch]
-  - apiGroups: [networking.k8s.io]
-    resources: [servicecidrs]
-    verbs: [list, watch]
-  # Needed without Calico and Cilium too: only who may ask is told that a resource does not exist.
-  - apiGroups: [crd.projectcalico.org]
-    resources: [ippools]
-    verbs: [list, watch]
-  - apiGroups: [cilium.io]
-    resources: [ciliumnodes]
-    verbs: [list, watch]
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    resourceNames: [ippools.crd.projectcalico.org, ciliumnodes.cilium.io]
-    verbs: [watch]
-  {{- if .Values.node.condition }}
-  - apiGroups: [""]
-    resources: [nodes/status]
-    verbs: [patch]
-  {{- end }}
-  {{- if .Values.node.liftTaint }}
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [patch]
-  {{- end }}
-  {{- if .Values.node.events }}
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create]
-  {{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $name }}
-  labels:
-    {{- include "portguard.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ $name }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ $name }}
-    namespace: {{ .Release.Namespace | quote }}
+{{- /* What it takes to learn the members: the controller's rights or, with none, each daemon's. */}}
+{{- define "portguard.watchRules" }}
+- apiGroups: [""]
+  resources: [nodes, pods, namespaces]
+  verbs: [list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  resourceNames: [kubernetes]
+  verbs: [list, watch]
+- apiGroups: [networking.k8s.io]
+  resources: [servicecidrs]
+  verbs: [list, watch]
+# Needed without Calico and Cilium too: only who may ask is told that a resource does not exist.
+- apiGroups: [crd.projectcalico.org, projectcalico.org]
+  resources: [ippools]
+  verbs: [list, watch]
+- apiGroups: [cilium.io]
+  resources: [ciliumnodes]
+  verbs: [list, watch]
+- apiGroups: [apiextensions.k8s.io]
+  resources: [customresourcedefinitions]
+  resourceNames: [ippools.crd.projectcalico.org, ippools.projectcalico.org, ciliumnodes.cilium.io]
+  verbs: [watch]
+{{- end }}
+
+{{- define "portguard.daemonRules" }}
+{{- if include "portguard.hasController" . }}
+# Each daemon asks only for its own Node, which RBAC cannot say.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch]
+{{- else }}
+{{- include "portguard.watchRules" . }}
+{{- end }}
+{{- if .Values.node.condition }}
+- apiGroups: [""]
+  resources: [nodes/status]
+  verbs: [patch]
+{{- end }}
+{{- if .Values.node.liftTaint }}
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [patch]
+{{- end }}
+{{- if .Values.node.events }}
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+{{- end }}
+{{- end }}
+
+{{- define "portguard.subscriberRules" }}
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [list, watch]
+{{- end }}
+
+{{- define "portguard.publisherRules" }}
+{{- $publication := include "portguard.publication" . }}
+{{- include "portguard.subscriberRules" . }}
+# The index and its shards.
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames:
+    - {{ $publication }}
+    {{- range until 32 }}
+    - {{ $publication }}-{{ . }}
+    {{- end }}
+  verbs: [create, patch]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ $publication }}]
+  verbs: [get, create, update]
+{{- end }}
+
+{{- $daemon := dict "root" . "suffix" "" "clusterRules" (include "portguard.daemonRules" .) }}
+{{- if include "portguard.hasController" . }}
+{{- $_ := set $daemon "namespaceRules" (include "portguard.subscriberRules" .) }}
+{{- include "portguard.account" (dict "root" . "suffix" "-controller" "clusterRules" (include "portguard.watchRules" .) "namespaceRules" (include "portguard.publisherRules" .)) }}
+{{- end }}
+{{- include "portguard.account" $daemon }}

@@ -1,56 +1,25 @@
-{{- define "portguard.hookMetadata" -}}
-name: {{ include "portguard.name" . }}-uninstall
-namespace: {{ .Release.Namespace | quote }}
-labels:
-  {{- include "portguard.labels" . | nindent 2 }}
-annotations:
-  helm.sh/hook: pre-delete
-{{- end -}}
-
-{{- /* The hook's rights exist only while it runs, whether it succeeds or fails. */}}
-{{- define "portguard.hookRights" -}}
-{{ include "portguard.hookMetadata" . }}
-  helm.sh/hook-weight: "-1"
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
-{{- end -}}
+{{- define "portguard.hookRules" }}
+- apiGroups: [apps]
+  resources: [daemonsets]
+  resourceNames: [{{ include "portguard.name" . | quote }}]
+  verbs: [get, patch]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+{{- end }}
 
 {{- if .Values.uninstall.enabled }}
 {{- $name := include "portguard.name" . }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  {{- include "portguard.hookRights" . | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  {{- include "portguard.hookRights" . | nindent 2 }}
-rules:
-  - apiGroups: [apps]
-    resources: [daemonsets]
-    resourceNames: [{{ $name }}]
-    verbs: [get, patch]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  {{- include "portguard.hookRights" . | nindent 2 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: {{ $name }}-uninstall
-subjects:
-  - kind: ServiceAccount
-    name: {{ $name }}-uninstall
-    namespace: {{ .Release.Namespace | quote }}
+{{- /* The hook's rights go when it ends. Before Helm 3.19 they stay if it fails. */}}
+{{- $whileItRuns := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-weight" "-1" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded,hook-failed" }}
+{{- include "portguard.account" (dict "root" . "suffix" "-uninstall" "namespaceRules" (include "portguard.hookRules" .) "annotations" $whileItRuns) }}
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- include "portguard.hookMetadata" . | nindent 2 }}
+  {{- include "portguard.metadata" (list . (print $name "-uninstall")) | nindent 2 }}
+  annotations:
+    helm.sh/hook: pre-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
     helm.sh/hook-output-log-policy: hook-failed
 spec:
@@ -60,18 +29,15 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "portguard.labels" . | nindent 8 }}
-        app.kubernetes.io/component: uninstall
+        {{- include "portguard.labels" (list . (dict "app.kubernetes.io/component" "uninstall")) | nindent 8 }}
     spec:
       {{- include "portguard.pod" . | nindent 6 }}
-      serviceAccountName: {{ $name }}-uninstall
+      serviceAccountName: {{ include "portguard.suffixed" (list (include "portguard.serviceAccount" .) "-uninstall") }}
       restartPolicy: Never
       nodeSelector:
         kubernetes.io/os: linux
-      {{- with .Values.uninstall.tolerations }}
       tolerations:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- include "portguard.tolerations" (list . .Values.uninstall.tolerations) | nindent 8 }}
       containers:
         - name: uninstall
           {{- include "portguard.container" . | nindent 10 }}
@@ -86,12 +52,5 @@ spec:
             {{- . | nindent 12 }}
           {{- end }}
           securityContext:
-            runAsNonRoot: true
-            runAsUser: 65534
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop: [ALL]
-            seccompProfile:
-              type: RuntimeDefault
+            {{- include "portguard.unprivileged" . | nindent 12 }}
 {{- end }}
