@@ -13,7 +13,7 @@ HELM         ?= $(HELM_PREFIX)/bin/helm
 
 CLUSTER_BUILT := $(CURDIR)/.cache/cluster
 
-.PHONY: image-programs image image-push manifest test-chart cluster-programs test-cluster
+.PHONY: image-programs image image-push manifest test-chart cluster-programs test-cluster test-kubeadm
 
 image-programs:
 	for arch in $(IMAGE_ARCHES); do \
@@ -29,24 +29,42 @@ image-push: image-programs ## Push that image to your registry (IMAGE=REGISTRY/p
 $(HELM_PREFIX)/bin/helm:
 	micromamba create --yes --quiet --prefix '$(HELM_PREFIX)' --override-channels --channel conda-forge kubernetes-helm=$(HELM_VERSION)
 
-manifest: $(HELM) ## Generate deploy/kubernetes/portguard.yaml from the chart
+manifest: $(HELM) ## Generate deploy/kubernetes/portguard.yaml from the chart, and copy the alert rules into it
+	cp deploy/monitoring/alerts.yaml deploy/helm/portguard/
 	HELM='$(HELM)' $(GO) test -tags chart -count=1 -run '^TestManifestMatchesTheChart$$' ./test/chart -update
 
 test-chart: $(HELM) ## Check the chart, the plain manifest and the image builder
 	HELM='$(HELM)' $(GO) test -tags chart -count=1 ./test/chart
 	$(GO) test -C tools/image -count=1 .
 
-# This is a very large program that has little to do, so it is compiled in haste.
+# For very large programs that have little to do.
+IN_HASTE := -gcflags 'all=-N -l -dwarf=false' -gcflags std= -ldflags '-s -w'
+
 $(CLUSTER_BUILT)/metrics-server: tools/metrics-server/go.mod
-	GOGC=400 $(GO) build -C tools/metrics-server -gcflags 'all=-N -l -dwarf=false' -gcflags std= -ldflags '-s -w' \
-		-o $@ sigs.k8s.io/metrics-server/cmd/metrics-server
+	GOGC=400 $(GO) build -C tools/metrics-server $(IN_HASTE) -o $@ sigs.k8s.io/metrics-server/cmd/metrics-server
 
 cluster-programs: $(HELM) kube-programs $(CLUSTER_BUILT)/metrics-server
 	$(MAKE) image IMAGE=localhost/portguard:dev IMAGE_ARCHES=amd64 IMAGE_FILE=$(CLUSTER_BUILT)/portguard.tar
 	$(GO) build -ldflags '-s -w' -o $(CLUSTER_BUILT)/workload ./test/cluster/workload
 	$(PACK_IMAGE) -name localhost/workload:test -out $(CLUSTER_BUILT)/workload.tar $(CLUSTER_BUILT)/workload
 
+CLUSTER_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'KUBE_BIN=$(KUBE_BIN)' 'PORTGUARD_VM_CACHE=$(PORTGUARD_VM_CACHE)' \
+	'PORTGUARD_APT_SOURCES=$(PORTGUARD_APT_SOURCES)' $(GO) test -C test/cluster -tags cluster -v -built '$(CLUSTER_BUILT)' -helm '$(HELM)'
+
 test-cluster: cluster-programs ## Run the image and the chart on a real kubelet, in a qemu guest (RUN=)
-	$(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'KUBE_BIN=$(KUBE_BIN)' 'PORTGUARD_VM_CACHE=$(PORTGUARD_VM_CACHE)' \
-		'PORTGUARD_APT_SOURCES=$(PORTGUARD_APT_SOURCES)' $(GO) test -C test/cluster -tags cluster -v -timeout 60m \
-		-run 'TestCluster/$(RUN)' -built '$(CLUSTER_BUILT)' -helm '$(HELM)'
+	$(CLUSTER_TEST) -timeout 60m -run 'TestCluster/$(RUN)'
+
+FLANNEL_VERSION := v0.28.11
+FLANNEL         := $(CLUSTER_BUILT)/flannel-$(FLANNEL_VERSION)
+
+# Flannel is built in a copy of its module, without the backends that need Tencent's SDK or cgo.
+$(FLANNEL)/flanneld:
+	$(GO) mod download github.com/flannel-io/flannel@$(FLANNEL_VERSION)
+	rm -rf '$(FLANNEL)' && mkdir -p '$(CLUSTER_BUILT)'
+	cp -r --no-preserve=mode "$$($(GO) env GOMODCACHE)/github.com/flannel-io/flannel@$(FLANNEL_VERSION)" '$(FLANNEL)'
+	sed -i -E '/backend.(tencentvpc|udp)/d' '$(FLANNEL)/main.go'
+	$(GO) build -C '$(FLANNEL)' -buildvcs=false -o install-conf ./cmd/install_conf
+	GOGC=400 $(GO) build -C '$(FLANNEL)' -buildvcs=false $(IN_HASTE) -o $@ .
+
+test-kubeadm: cluster-programs $(FLANNEL)/flanneld ## Run the chart on two guests, with kubeadm, Flannel and kube-proxy
+	$(CLUSTER_TEST) -timeout 3h -run '^TestKubeadm$$' -flannel '$(FLANNEL)'

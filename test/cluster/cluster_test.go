@@ -1,12 +1,13 @@
 //go:build cluster
 
-// Package cluster runs the image and the chart on a real kubelet, containerd and kube-proxy, in a qemu guest.
+// Package cluster runs the image and the chart on a real kubelet, containerd and kube-proxy, in qemu guests.
+// TestCluster has one guest, and a control plane outside it. TestKubeadm describes its own cluster.
 //
 //	outsider 203.0.113.9 ──┐
 //	                       ├── control plane 10.0.0.6 ── guest 10.0.0.5 ── pods 10.244.0.0/24
 //	joiner  198.51.100.7 ──┘
 //
-// Each has an IPv6 address too, but for the pods. Run it with `make test-cluster`.
+// Each has an IPv6 address too, but for the pods. Run them with `make test-cluster` and `make test-kubeadm`.
 package cluster
 
 import (
@@ -32,11 +33,13 @@ var (
 )
 
 // patience bounds each wait, on an emulated machine that shares its cores.
-const patience = 5 * time.Minute
+const patience = 10 * time.Minute
 
 type cluster struct {
-	api                       *controlplane.ControlPlane
-	node                      *machine.Server
+	// api and joiner are TestCluster's alone.
+	api  *controlplane.ControlPlane
+	node *machine.Server
+	// control routes for the others, and is where kubectl and Helm run.
 	control, outsider, joiner *lab.Namespace
 	// env gives kubectl and Helm an administrator's rights, and a home that is thrown away.
 	env []string
@@ -44,8 +47,7 @@ type cluster struct {
 
 func startCluster(t *testing.T) *cluster {
 	labtest.NeedRoot(t)
-	c := &cluster{control: labtest.Namespace(t)}
-	labtest.Check(t, c.control.Sysctl("net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1"))
+	c := &cluster{control: newRouter(t)}
 	c.outsider = c.attach(t, "outsider", "203.0.113.9", "2001:db8:bad::9")
 	c.joiner = c.attach(t, "joiner", "198.51.100.7", "2001:db8:7::7")
 
@@ -61,19 +63,38 @@ func startCluster(t *testing.T) *cluster {
 	guest := machine.Config{Kernel: machine.Linux612, MemoryMiB: 2048, CommandLine: "mitigations=off", Files: c.nodeFiles(t)}
 	c.node = machine.BootServer(t, guest, c.control)
 	labtest.Check(t, c.control.Route(machine.PeerLink, machine.Guest4.String(), controlplane.ServiceCIDR))
-	c.node.Run(t, `modprobe -a overlay br_netfilter
-		sysctl -q net.ipv4.ip_forward=1
-		mkdir -p /etc/kubernetes/manifests
-		systemctl start containerd
-		for image in /opt/*.tar; do ctr -n k8s.io images import "$image"; done
-		systemctl start kubelet kube-proxy@nftables`)
-	t.Cleanup(func() { c.showTrouble(t) })
+	c.node.Run(t, `systemctl start containerd
+		for image in /opt/*.tar; do ctr -n k8s.io images import "$image"; done`)
+	c.startKubelet(t)
+	t.Cleanup(func() { c.showTrouble(t, c.node) })
 	await(t, "the node is Ready", func() error {
 		return contains(c.tryKubectl("get", "node", "node", "--no-headers"))(" Ready")
 	})
 	c.kubectl(t, "create", "--filename=testdata/workloads.yaml")
 	c.kubectl(t, "wait", "--for=condition=Ready", "--timeout="+patience.String(), "pod/web", "pod/client")
 	return c
+}
+
+// startKubelet also starts something on etcd's ports, since the real one runs outside the guest.
+func (c *cluster) startKubelet(t *testing.T) {
+	c.node.Run(t, `modprobe -a overlay br_netfilter
+		sysctl -q net.ipv4.ip_forward=1
+		mkdir -p /etc/kubernetes/manifests
+		systemd-run --quiet systemd-socket-activate --listen=2379 --listen=2380 --accept true
+		systemctl start containerd kubelet kube-proxy@nftables`)
+}
+
+// importImage gives a node an image that it lacks.
+func importImage(t *testing.T, node *machine.Server, path string) {
+	archive := labtest.Keep(t, func() (*os.File, error) { return os.Open(path) })
+	_, err := node.Try("ctr -n k8s.io images import -", archive)
+	labtest.Check(t, err)
+}
+
+func newRouter(t *testing.T) *lab.Namespace {
+	router := labtest.Namespace(t)
+	labtest.Check(t, router.Sysctl("net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1"))
+	return router
 }
 
 // attach makes a machine that the control plane routes for.
@@ -96,7 +117,7 @@ func (c *cluster) kubeconfig(t *testing.T, user string, groups ...string) string
 func (c *cluster) nodeFiles(t *testing.T) string {
 	dir := t.TempDir()
 	labtest.Check(t, os.CopyFS(dir, os.DirFS("testdata/node")))
-	for to, from := range map[string]string{
+	copyFiles(t, dir, map[string]string{
 		"usr/local/bin/kubelet":          kubeProgram("kubelet"),
 		"usr/local/bin/kube-proxy":       kubeProgram("kube-proxy"),
 		"opt/portguard.tar":              filepath.Join(*built, "portguard.tar"),
@@ -104,10 +125,17 @@ func (c *cluster) nodeFiles(t *testing.T) string {
 		"etc/kubernetes/ca.crt":          c.api.CAFile,
 		"etc/kubernetes/kubelet.conf":    c.kubeconfig(t, "system:node:node", "system:nodes"),
 		"etc/kubernetes/kube-proxy.conf": c.kubeconfig(t, "system:kube-proxy"),
-	} {
-		machine.Tool(t, "", "install", "-D", from, filepath.Join(dir, to))
-	}
+	})
 	return dir
+}
+
+const containerdConfig = "testdata/node/etc/containerd/config.toml"
+
+// copyFiles copies files into a tree. The keys are their paths there.
+func copyFiles(t *testing.T, tree string, files map[string]string) {
+	for to, from := range files {
+		machine.Tool(t, "", "install", "-D", from, filepath.Join(tree, to))
+	}
 }
 
 func kubeProgram(name string) string {
@@ -137,14 +165,16 @@ func (c *cluster) kubectl(t *testing.T, args ...string) string {
 }
 
 // showTrouble logs what there is to know about a test that has failed.
-func (c *cluster) showTrouble(t *testing.T) {
+func (c *cluster) showTrouble(t *testing.T, nodes ...*machine.Server) {
 	if !t.Failed() {
 		return
 	}
 	objects, _ := c.tryKubectl("get", "nodes,pods,daemonsets,jobs,events", "--all-namespaces", "--output=wide", "--request-timeout=20s")
-	logs, err := c.node.Try(`journalctl --no-pager -n 40 -u kubelet -u 'kube-proxy@*' -u containerd
-		tail -n 30 /var/log/pods/*portguard*/*/*.log || true`, nil)
-	t.Log(objects, logs, err)
+	t.Log(objects)
+	for _, node := range nodes {
+		t.Log(node.Try(`journalctl --no-pager -n 40 -u kubelet -u 'kube-proxy@*' -u containerd -u 'portguard*'
+			tail -n 30 /var/log/pods/*portguard*/*/*.log || true`, nil))
+	}
 }
 
 // await ends the test unless check returns nil in time.

@@ -5,12 +5,14 @@ package cluster
 import (
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 
 	"portguard/internal/lab/labtest"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
+	"portguard/test/vm/machine"
 )
 
 const (
@@ -50,10 +52,15 @@ type status struct {
 }
 
 // status asks as an operator would.
-func (c *cluster) status(t *testing.T) (s status) {
+func (c *cluster) status(t *testing.T) status {
+	t.Helper()
+	return c.statusOf(t, daemonSet)
+}
+
+func (c *cluster) statusOf(t *testing.T, pod string) (s status) {
 	t.Helper()
 	// The exit status is 1 for a policy that is not in sync, and kubectl then adds a line.
-	out, err := c.tryKubectl("exec", daemonSet, inSystem, "--", "portguard", "status", "--output=json")
+	out, err := c.tryKubectl("exec", pod, inSystem, "--", "portguard", "status", "--output=json")
 	if json.NewDecoder(strings.NewReader(out[max(0, strings.Index(out, "{\n")):])).Decode(&s) != nil {
 		t.Fatal(out, err)
 	}
@@ -69,6 +76,25 @@ func (s status) rule(name string) (found loader.RuleStatus) {
 	return found
 }
 
+// gap returns the detail of a gap, or nothing if it does not apply.
+func (s status) gap(name string) string {
+	for _, gap := range s.Gaps {
+		if gap.Name == name {
+			return gap.Detail
+		}
+	}
+	return ""
+}
+
+// awaitBootUnit waits until the pod has installed the boot unit, which it does in the background.
+func awaitBootUnit(t *testing.T, node *machine.Server) {
+	t.Helper()
+	await(t, "the boot unit is installed", func() error {
+		_, err := node.Try("systemctl is-enabled portguard-boot; systemctl is-active portguard-boot-count.timer", nil)
+		return err
+	})
+}
+
 // checkEnforcing checks that the kubelet is closed, and that both layers are there and count.
 func (c *cluster) checkEnforcing(t *testing.T) {
 	t.Helper()
@@ -78,7 +104,7 @@ func (c *cluster) checkEnforcing(t *testing.T) {
 	for _, link := range s.Interfaces {
 		fast = fast || link.Name == "eth0" && link.FastPath == policy.TC
 	}
-	if !s.Ready || !s.InSync || !fast || s.Fallback != policy.Nftables || s.rule(kubeletRule).Dropped == 0 {
+	if !s.Ready || !s.InSync || !fast || s.Fallback != policy.Nftables || s.rule(kubeletRule).Dropped == 0 || s.gap("boot-unit") != "" {
 		t.Fatalf("the status is %+v", s)
 	}
 	t.Logf("gaps: %+v", s.Gaps)
@@ -88,6 +114,8 @@ func (c *cluster) checkEnforcing(t *testing.T) {
 const traces = `bpftool prog | grep -E '^[0-9]+: (sched_cls|xdp)' || true
 	bpftool map
 	nft list tables | grep portguard || true
+	find /etc/systemd -name 'portguard-boot*'
+	systemctl list-units --all --no-legend 'portguard-boot*'
 	find /sys/fs/bpf /var/lib/portguard -mindepth 1 2>/dev/null || true`
 
 // awaitClean waits until the node holds nothing of portguard's, and is open again.
@@ -105,13 +133,34 @@ func (c *cluster) awaitClean(t *testing.T) {
 // awaitGone waits until the API holds nothing of portguard's either.
 func (c *cluster) awaitGone(t *testing.T) {
 	t.Helper()
+	c.awaitNoObjects(t)
+	c.awaitClean(t)
+}
+
+func (c *cluster) awaitNoObjects(t *testing.T) {
+	t.Helper()
 	await(t, "every object is deleted", func() error {
-		left := c.kubectl(t, "get", "--all-namespaces", "--output=name", "--selector=app.kubernetes.io/name=portguard",
-			"pods,daemonsets,jobs,configmaps,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings")
-		if left != "" {
-			return fmt.Errorf("these are left:\n%s", left)
+		all, err := c.tryKubectl("get", "--all-namespaces", "--output=name",
+			"pods,daemonsets,deployments,replicasets,jobs,configmaps,leases,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings")
+		if left := regexp.MustCompile(".*portguard.*").FindAllString(all, -1); left != nil {
+			return fmt.Errorf("these are left: %s", left)
+		}
+		return err
+	})
+}
+
+// awaitPublication waits until a daemon follows the controller, and checks that it cannot have asked for the pods itself.
+func (c *cluster) awaitPublication(t *testing.T, pod string) {
+	t.Helper()
+	await(t, "the daemon has the controller's members", func() error {
+		if s := c.statusOf(t, pod); !s.InSync || s.gap("publication")+s.gap("kubernetes-api") != "" {
+			return fmt.Errorf("the status is %+v", s)
 		}
 		return nil
 	})
-	c.awaitClean(t)
+	// The exit status is 1 for no.
+	out, _ := c.tryKubectl("auth", "can-i", "list", "pods", inSystem, "--as=system:serviceaccount:kube-system:portguard")
+	if strings.TrimSpace(out) != "no" {
+		t.Errorf("may a daemon list pods? %s", out)
+	}
 }

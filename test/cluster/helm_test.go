@@ -33,10 +33,12 @@ func inOrder(t *testing.T, steps ...step) {
 // Each way to install starts from a clean node and leaves one, so RUN= can pick it alone.
 func TestCluster(t *testing.T) {
 	c := startCluster(t)
-	labtest.Check(t, readsPodsOverBoth(c.outsider))
+	labtest.Check(t, readsPodsOverBoth(c.outsider), allOpen(c.outsider, etcdPorts...))
 	inOrder(t,
 		step{"helm", c.testHelm},
 		step{"least-privilege", c.testLeastPrivilege},
+		step{"upgrade", c.testUpgrade},
+		step{"reboot", c.testReboot},
 		step{"manifest", c.testManifest},
 		step{"static-pod", c.testStaticPod},
 	)
@@ -57,7 +59,7 @@ func (c *cluster) testHelm(t *testing.T) {
 }
 
 func (c *cluster) testAudit(t *testing.T) {
-	c.install(t, "--set=policy.mode=audit")
+	c.install(t, "--set=policy.mode=audit,controller.replicas=1")
 	labtest.Check(t, readsPodsOverBoth(c.outsider))
 	if rule := c.status(t).rule(kubeletRule); rule.Audited == 0 || rule.Dropped != 0 {
 		t.Errorf("the rule is %+v", rule)
@@ -82,7 +84,10 @@ func (c *cluster) withNoRestart(t *testing.T, values string, effect func() error
 func (c *cluster) testEnforce(t *testing.T) {
 	c.withNoRestart(t, "--set=policy.mode=enforce", c.closed)
 	c.checkEnforcing(t)
-	labtest.Check(t, dropped(c.outsider, nodePort(10250)))
+	// The values are now the defaults.
+	labtest.Check(t, dropped(c.outsider, nodePort(10250)), allDropped(c.outsider, etcdPorts...), allOpen(c.control, nodePort(2379), nodePort(2380)))
+	awaitBootUnit(t, c.node)
+	c.awaitPublication(t, daemonSet)
 }
 
 // podGets fails unless a pod gets a 200 from each URL.

@@ -1,13 +1,15 @@
 // Workload is every container that the cluster test needs besides portguard.
 //
-//	workload run        wait, as a pod's sandbox does
-//	workload serve      answer HTTP on port 8080
-//	workload get URL... print the status of each answer
+//	workload run          wait, as a pod's sandbox does
+//	workload serve        answer HTTP on port 8080
+//	workload get URL...   print the status of each answer
+//	workload dial ADDR... print for each whether it is open or silent
 package main
 
 import (
 	"fmt"
 	"log"
+	"net"
 	"net/http"
 	"os"
 	"os/signal"
@@ -20,6 +22,9 @@ func main() {
 	case "get":
 		get(os.Args[2:])
 		return
+	case "dial":
+		dial(os.Args[2:])
+		return
 	case "serve":
 		fmt.Println("serving")
 		go func() {
@@ -31,6 +36,21 @@ func main() {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM)
 	<-stop
+}
+
+func dial(addresses []string) {
+	for _, address := range addresses {
+		conn, err := net.DialTimeout("tcp", address, 10*time.Second)
+		switch {
+		case err == nil:
+			conn.Close()
+			fmt.Println(address, "open")
+		case os.IsTimeout(err):
+			fmt.Println(address, "silent")
+		default:
+			log.Fatal(err)
+		}
+	}
 }
 
 func get(urls []string) {
