@@ -43,7 +43,7 @@ IN_HASTE := -gcflags 'all=-N -l -dwarf=false' -gcflags std= -ldflags '-s -w'
 $(CLUSTER_BUILT)/metrics-server: tools/metrics-server/go.mod
 	GOGC=400 $(GO) build -C tools/metrics-server $(IN_HASTE) -o $@ sigs.k8s.io/metrics-server/cmd/metrics-server
 
-cluster-programs: $(HELM) kube-programs $(CLUSTER_BUILT)/metrics-server
+cluster-programs: $(HELM) kube-programs
 	$(MAKE) image IMAGE=localhost/portguard:dev IMAGE_ARCHES=amd64 IMAGE_FILE=$(CLUSTER_BUILT)/portguard.tar
 	$(GO) build -ldflags '-s -w' -o $(CLUSTER_BUILT)/workload ./test/cluster/workload
 	$(PACK_IMAGE) -name localhost/workload:test -out $(CLUSTER_BUILT)/workload.tar $(CLUSTER_BUILT)/workload
@@ -66,5 +66,5 @@ $(FLANNEL)/flanneld:
 	$(GO) build -C '$(FLANNEL)' -buildvcs=false -o install-conf ./cmd/install_conf
 	GOGC=400 $(GO) build -C '$(FLANNEL)' -buildvcs=false $(IN_HASTE) -o $@ .
 
-test-kubeadm: cluster-programs $(FLANNEL)/flanneld ## Run the chart on two guests, with kubeadm, Flannel and kube-proxy
+test-kubeadm: cluster-programs $(CLUSTER_BUILT)/metrics-server $(FLANNEL)/flanneld ## Run the chart on two guests, with kubeadm, Flannel and kube-proxy
 	$(CLUSTER_TEST) -timeout 3h -run '^TestKubeadm$$' -flannel '$(FLANNEL)'

@@ -7,8 +7,6 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -49,7 +47,6 @@ func (c *cluster) testHelm(t *testing.T) {
 		step{"audit", c.testAudit},
 		step{"enforce", c.testEnforce},
 		step{"nothing breaks", c.testNothingBreaks},
-		step{"metrics-server", c.testMetricsServer},
 		step{"new rules", c.testNewRules},
 		step{"rollout", c.testRollout},
 		step{"ipvs", c.testIPVS},
@@ -115,27 +112,6 @@ func (c *cluster) testNothingBreaks(t *testing.T) {
 			t.Errorf("%s: %v", what, err)
 		}
 	}
-}
-
-// metrics-server starts only now, so whatever it reports has come through the guard.
-func (c *cluster) testMetricsServer(t *testing.T) {
-	kubeconfig, dir := c.kubeconfig(t, "metrics-server", "system:masters"), t.TempDir()
-	log, err := os.Create(filepath.Join(dir, "log"))
-	labtest.Check(t, err)
-	defer log.Close()
-	cmd := exec.Command(filepath.Join(*built, "metrics-server"), "--cert-dir="+dir, "--bind-address=127.0.0.1", "--secure-port=4443",
-		"--kubeconfig="+kubeconfig, "--authentication-kubeconfig="+kubeconfig, "--authorization-kubeconfig="+kubeconfig,
-		"--kubelet-insecure-tls", "--kubelet-preferred-address-types=InternalIP", "--metric-resolution=10s", "--kubelet-request-timeout=8s")
-	cmd.Stdout, cmd.Stderr = log, log
-	labtest.Start(t, c.control, cmd)
-	c.kubectl(t, "create", "--filename=testdata/metrics-api.yaml")
-	defer c.kubectl(t, "delete", "--filename=testdata/metrics-api.yaml")
-	await(t, "kubectl top works", func() error {
-		if err := contains(c.tryKubectl("top", "node", "node", "--no-headers"))("Mi"); err != nil {
-			return errors.Join(err, errors.New(read(t, log.Name())))
-		}
-		return nil
-	})
 }
 
 func (c *cluster) testNewRules(t *testing.T) {
