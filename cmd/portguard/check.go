@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -41,12 +42,15 @@ type ruleResult struct {
 	Profile     string      `json:"profile,omitempty"`
 	OnNodes     string      `json:"onNodes,omitempty"`
 	AuditReason string      `json:"auditReason,omitempty"`
+	Description string      `json:"description,omitempty"`
 }
 
 type zoneResult struct {
-	Name     string   `json:"name"`
-	Prefixes int      `json:"prefixes"`
-	Members  []string `json:"members"`
+	Name        string   `json:"name"`
+	Prefixes    int      `json:"prefixes"`
+	Members     []string `json:"members"`
+	Via         []string `json:"via"`
+	Description string   `json:"description,omitempty"`
 }
 
 func (a *app) checkCommand() *cobra.Command {
@@ -78,6 +82,7 @@ The exit status is 2 for a mistake and, with --strict, 1 for a warning.`,
 		},
 	}
 	cmd.Flags().BoolVar(&strict, "strict", false, "exit with status 1 if there is any warning")
+	cmd.Flags().StringVar(&a.relativeTo, "relative-to", "", "the `DIR` in which the file's relative paths start, if it is a copy that lies elsewhere")
 	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
 
@@ -124,7 +129,7 @@ func newCheckResult(loaded *state.Revision) checkResult {
 		Elsewhere: ruleResults(rs.Elsewhere), Zones: []zoneResult{}, Warnings: orEmpty(slices.Clone(rs.Warnings)), Waiting: orEmpty(rs.Waiting), Hints: orEmpty(rs.Hints),
 	}
 	for _, zone := range rs.Zones {
-		shown := zoneResult{Name: zone.Name, Members: []string{}}
+		shown := zoneResult{Name: zone.Name, Members: []string{}, Via: orEmpty(zone.Via), Description: zone.Description}
 		for prefix := range zone.Members.Prefixes() {
 			if shown.Prefixes++; shown.Prefixes <= membersShownInJSON {
 				shown.Members = append(shown.Members, prefix.String())
@@ -138,7 +143,9 @@ func newCheckResult(loaded *state.Revision) checkResult {
 func ruleResults(rules []policy.Rule) []ruleResult {
 	results := []ruleResult{}
 	for _, rule := range rules {
-		results = append(results, ruleResult{rule.Name, rule.Mode, wording.Strings(rule.Ports), orEmpty(rule.Allow), rule.Profile, rule.OnNodes, rule.AuditReason})
+		results = append(results, ruleResult{
+			rule.Name, rule.Mode, wording.Strings(rule.Ports), orEmpty(rule.Allow), rule.Profile, rule.OnNodes, rule.AuditReason, rule.Description,
+		})
 	}
 	return results
 }
@@ -148,7 +155,15 @@ func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 		a.stdout.linef("Valid. The mode is disabled: no port would be guarded.")
 		return
 	}
-	a.printRules(result.Rules)
+	a.printRulesAndZones(result, longestList, membersShownInTable)
+	for _, hint := range result.Hints {
+		a.stdout.linef("\nHint: %s", hint)
+	}
+	a.stdout.linef("\nValid: %s. Fast path %s, fallback %s.", describe(loaded), result.FastPath, result.Fallback)
+}
+
+func (a *app) printRulesAndZones(result checkResult, mostInRule, mostInZone int) {
+	a.printRules(result.Rules, mostInRule)
 	if len(result.Elsewhere) > 0 {
 		elsewhere := newTable("NOT ON THIS NODE", "PORTS", "ONLY ON")
 		for _, rule := range result.Elsewhere {
@@ -158,24 +173,20 @@ func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 		a.stdout.table(elsewhere)
 	}
 	if len(result.Zones) > 0 {
-		zones := newTable("ZONE", "MEMBERS")
+		zones := newTable("ZONE", "MEMBERS", "VIA", "DESCRIPTION")
 		for _, zone := range result.Zones {
-			zones.add(zone.Name, wording.Abridge(zone.Members, zone.Prefixes, membersShownInTable, "none"))
+			zones.add(zone.Name, wording.Abridge(zone.Members, zone.Prefixes, mostInZone, "none"), strings.Join(zone.Via, ", "), zone.Description)
 		}
 		a.stdout.linef("")
-		a.stdout.table(zones)
+		a.stdout.table(zones.withoutEmpty(2))
 	}
-	for _, hint := range result.Hints {
-		a.stdout.linef("\nHint: %s", hint)
-	}
-	a.stdout.linef("\nValid: %s. Fast path %s, fallback %s.", describe(loaded), result.FastPath, result.Fallback)
 }
 
-func (a *app) printRules(rules []ruleResult) {
-	t := newTable("RULE", "MODE", "PORTS", "ALLOW")
+func (a *app) printRules(rules []ruleResult, most int) {
+	t := newTable("RULE", "MODE", "PORTS", "ALLOW", "DESCRIPTION")
 	for _, rule := range rules {
-		t.add(rule.Name, modeCell(rule.Mode), wording.Abridge(rule.Ports, len(rule.Ports), longestList, "none left by earlier rules"),
-			wording.Abridge(rule.Allow, len(rule.Allow), longestList, "only localhost"))
+		t.add(rule.Name, modeCell(rule.Mode), wording.Abridge(rule.Ports, len(rule.Ports), most, "none left by earlier rules"),
+			wording.Abridge(rule.Allow, len(rule.Allow), most, "only localhost"), rule.Description)
 	}
-	a.stdout.table(t)
+	a.stdout.table(t.withoutEmpty(4))
 }

@@ -81,12 +81,13 @@ func parsePacket(from, port, link string) (policy.Packet, error) {
 	if err != nil {
 		return policy.Packet{}, fmt.Errorf("--from takes one address, such as 203.0.113.9, not %q", from)
 	}
-	ports, err := config.ParsePorts(port)
+	all, err := config.ParsePorts(port)
 	if err != nil {
 		return policy.Packet{}, fmt.Errorf("--port: %w", err)
 	}
-	if ports.First != ports.Last {
-		return policy.Packet{}, fmt.Errorf("--port takes one port, not the range %s", ports)
+	ports := all[0]
+	if len(all) > 1 || ports.First != ports.Last {
+		return policy.Packet{}, fmt.Errorf("--port takes one port, not the range %s", all)
 	}
 	return policy.Packet{Source: source.WithZone(""), Protocol: ports.Protocol, Port: ports.First, Interface: cmp.Or(link, source.Zone())}, nil
 }

@@ -45,7 +45,7 @@ func relayHealth(ctx context.Context, path string, options server.Options) error
 		if err != nil {
 			return nil, fmt.Errorf("%w; name the file with --config", err)
 		}
-		checks, err := config.ParseHealthChecks(path, text)
+		checks, err := config.ParseHealthChecks(path, text, read)
 		if err == nil && len(checks) == 0 {
 			err = fmt.Errorf("%s has no healthChecks, so there is nothing to relay: add one", path)
 		}

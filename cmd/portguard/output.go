@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -155,6 +156,18 @@ func (t *table) add(values ...any) {
 		row[i] = cell{wording.Escape(c.text), c.colour}
 	}
 	t.rows = append(t.rows, row)
+}
+
+// withoutEmpty drops the columns, from the given one on, in which no row has a value.
+func (t *table) withoutEmpty(from int) *table {
+	for i := len(t.rows[0]) - 1; i >= from; i-- {
+		if !slices.ContainsFunc(t.rows[1:], func(row []cell) bool { return row[i].text != "" }) {
+			for j, row := range t.rows {
+				t.rows[j] = slices.Delete(row, i, i+1)
+			}
+		}
+	}
+	return t
 }
 
 // table prints t.

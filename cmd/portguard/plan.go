@@ -55,16 +55,16 @@ The exit status is 1 if a connection would be cut.`,
 	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
 
-// policyToPlan asks Kubernetes, as apply would, unless the saved members will do.
+// policyToPlan asks Kubernetes and the feeds, as apply would, unless the saved members will do.
 func (a *app) policyToPlan(ctx context.Context, cluster kube.Options) (loaded *state.Revision, notes []string, err error) {
-	if loaded, err = a.filePolicy(); err != nil || len(loaded.Ruleset.Waiting) == 0 && cluster.Kubeconfig == "" {
+	if loaded, err = a.filePolicy(); err != nil || len(loaded.Ruleset.Waiting)+len(loaded.Policy.Feeds()) == 0 && cluster.Kubeconfig == "" {
 		return loaded, nil, err
 	}
 	if loaded.Policy.Kubernetes {
 		a.stderr.linef("Asking Kubernetes for the members of the cluster...")
 	}
-	facts, unanswered := agent.AskCluster(ctx, loaded.Policy, loaded.Facts, cluster)
-	fresh, err := state.Resolve(&loaded.Request, facts)
+	in, unanswered := agent.AskForMembers(ctx, loaded.Policy, loaded.Facts, cluster, false)
+	fresh, err := state.Resolve(&loaded.Request, in.Facts)
 	if failure := cmp.Or(err, unanswered); failure != nil {
 		notes = append(notes, "only saved members of the cluster are known: "+failure.Error())
 	}

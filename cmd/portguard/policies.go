@@ -17,7 +17,7 @@ func (a *app) node() agent.Node { return agent.Node{StateDir: a.stateDir, BPFFS:
 
 // source says which policy the flags name.
 func (a *app) source() config.Source {
-	return config.Source{Path: a.configPath(), Named: a.config != "", Cluster: a.cluster, Overrides: a.overrides}
+	return config.Source{Path: a.configPath(), Named: a.config != "", Cluster: a.cluster, Overrides: a.overrides, RelativeTo: a.relativeTo}
 }
 
 // filePolicy reads the policy that the flags name, and compiles it with what was last known of the cluster.

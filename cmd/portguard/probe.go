@@ -134,10 +134,10 @@ func checksOfFlag(flag string, texts []string, rule string, want probe.Want) ([]
 		ports, err := config.ParsePorts(text)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", flag, err)
-		} else if ports.Protocol != policy.TCP {
+		} else if ports[0].Protocol != policy.TCP { // A name has its TCP ports first.
 			return nil, fmt.Errorf("%s: only TCP can be probed, not %s", flag, ports)
 		}
-		ranges = append(ranges, ports)
+		ranges = append(ranges, ports[0])
 	}
 	return probe.ChecksOf(ranges, rule, want), nil
 }

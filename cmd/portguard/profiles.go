@@ -71,5 +71,5 @@ func (a *app) showProfile(name string, asFile bool) error {
 		return err
 	}
 	result := profileResult{profile.Name, profile.Summary, ruleResults(profile.Rules)}
-	return a.show(result, func() { a.printRules(result.Rules) })
+	return a.show(result, func() { a.printRules(result.Rules, longestList) })
 }

@@ -26,6 +26,7 @@ type app struct {
 
 	// config is empty unless a flag or a variable names a file; see configPath.
 	config          string
+	relativeTo      string
 	cluster         []string
 	overrides       config.Overrides
 	stateDir, bpffs string

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"math"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -11,7 +13,8 @@ import (
 )
 
 func (a *app) statusCommand() *cobra.Command {
-	return a.withOutputFlag(&cobra.Command{
+	var withRules bool
+	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show what the kernel enforces, against what is wanted",
 		Long: `Show what the kernel really enforces, against what is wanted, with or without the
@@ -25,12 +28,29 @@ that it is also the file's present one. The exit status is 1 if it is not ready.
 			if err != nil {
 				return err
 			}
-			if err := a.show(status, func() { a.printStatus(status) }); err != nil || status.Ready {
-				return err
+			result := statusResult{Status: status}
+			if withRules && status.Present {
+				enforced, err := a.kernelPolicy(cmd.Context())
+				if err != nil {
+					return err
+				}
+				result.Enforced = new(newCheckResult(enforced))
 			}
-			return errNo
+			return cmp.Or(a.show(result, func() {
+				if a.printStatus(status); result.Enforced != nil {
+					a.stdout.linef("")
+					a.printRulesAndZones(*result.Enforced, math.MaxInt, membersShownInJSON)
+				}
+			}), noIf(!status.Ready))
 		},
-	})
+	}
+	cmd.Flags().BoolVar(&withRules, "rules", false, "also show the enforced rules in full, with their ports, sources and interfaces")
+	return a.withOutputFlag(cmd)
+}
+
+type statusResult struct {
+	*agent.Status
+	Enforced *checkResult `json:"enforced,omitempty"`
 }
 
 func (a *app) printStatus(status *agent.Status) {

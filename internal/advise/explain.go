@@ -55,6 +55,9 @@ func Explain(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet) Answer {
 	if verdict.IPSet != nil {
 		a.explainInterface(rs, h, verdict.IPSet, p)
 	}
+	if verdict.Rule != nil && verdict.Rule.Description != "" {
+		a.notef("The rule is described as %q", verdict.Rule.Description)
+	}
 	for _, rule := range rs.Elsewhere {
 		if rule.Names(p.Protocol, p.Port) {
 			a.notef("Rule %q names %s too, but applies only on nodes that match %q", rule.Name, a.Port, rule.OnNodes)

@@ -30,7 +30,8 @@ type attempt struct {
 
 // resolve compiles a request, unless it already has with the same facts. A new request is not kept waiting by an old failure.
 func (a *attempt) resolve(request *config.Request, facts policy.Facts, applied time.Time) *state.Revision {
-	if isNew := a.policy != request.Policy; isNew || request.Policy.Kubernetes && !members.SameFacts(a.facts, facts) {
+	facts = facts.For(request.Policy)
+	if isNew := a.policy != request.Policy; isNew || !members.SameFacts(a.facts, facts) {
 		if isNew {
 			*a = attempt{policy: request.Policy}
 		}

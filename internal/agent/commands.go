@@ -4,9 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"portguard/internal/loader"
+	"portguard/internal/members"
+	"portguard/internal/members/feed"
 	"portguard/internal/policy/config"
 	"portguard/internal/state"
 )
@@ -58,6 +61,10 @@ func (r *reconciler) apply(request *config.Request, options Options) (out Outcom
 	if err != nil {
 		return out, err
 	}
+	if len(next.Facts.Unfetched(request.Policy)) > 0 && !options.Force {
+		return out, fmt.Errorf("%s\nnothing was changed; to go ahead without those members, add --force", strings.Join(feedTrouble(r.in), "\n"))
+	}
+	defer func() { out.Warnings = append(out.Warnings, feedTrouble(r.in)...) }()
 	next.Applied, out.Revision = r.wallClock(), next
 	c := change{next: next, intent: commanded, sshConnection: options.SSHConnection}
 	if options.Force {
@@ -99,6 +106,15 @@ func (r *reconciler) apply(request *config.Request, options Options) (out Outcom
 	}
 	out.Warnings = append(out.Warnings, r.saveErr.Error())
 	return out, nil
+}
+
+func feedTrouble(in members.Inputs) (details []string) {
+	for _, gap := range in.Gaps {
+		if gap.Name == feed.Gap {
+			details = append(details, gap.Detail)
+		}
+	}
+	return details
 }
 
 // isGood reports whether keeping a revision would leave the last good policy, and the daemon's file, as they are.

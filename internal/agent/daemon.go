@@ -16,6 +16,7 @@ import (
 	"portguard/internal/loader"
 	"portguard/internal/loader/layer"
 	"portguard/internal/members"
+	"portguard/internal/members/feed"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
@@ -58,6 +59,7 @@ type daemon struct {
 	*session
 	files   *members.Files
 	cluster *kube.Supplier
+	feeds   feed.Supplier
 	// wake is for news from a supplier, and notices for the kernel's.
 	wake, notices members.Signal
 	jobs          chan job
@@ -111,7 +113,7 @@ func (n Node) Run(ctx context.Context, options DaemonOptions) (err error) {
 	d.logOnce("state", "the saved policy cannot be used", d.damage)
 	d.loaded = d.account
 	d.becomeDaemon(d.Source)
-	d.Kube.Wake, d.Kube.Logger = d.wake, d.Logger
+	d.feeds.Wake, d.Kube.Wake, d.Kube.Logger = d.wake, d.wake, d.Logger
 	d.files, d.cluster = members.FollowFiles(ctx, d.Source, d.wake, d.Logger), &kube.Supplier{Options: d.Kube}
 	d.published.Store(&published{report: report{Reason: "the daemon is starting"}})
 	for failure, serve := range map[string]func(context.Context) error{
@@ -169,12 +171,12 @@ func (d *daemon) loop(ctx context.Context) error {
 
 // followed returns the policies, apart from the file's, whose members have to be known.
 func (d *daemon) followed() []*policy.Policy {
-	return slices.DeleteFunc(slices.Concat(d.policies(), d.asked), func(p *policy.Policy) bool { return !p.Kubernetes })
+	return slices.DeleteFunc(slices.Concat(d.policies(), d.asked), func(p *policy.Policy) bool { return !p.TakesFacts() })
 }
 
 func (d *daemon) gather(ctx context.Context) (following []*policy.Policy) {
 	following, d.reading = d.followed(), d.files.Latest()
-	d.in = members.Gather(ctx, members.Inputs{Policies: slices.Clone(following), Facts: d.in.Facts}, d.files, d.cluster)
+	d.in = members.Gather(ctx, members.Inputs{Policies: slices.Clone(following), Facts: d.in.Facts}, d.files, d.cluster, &d.feeds)
 	return following
 }
 
@@ -246,6 +248,9 @@ func (d *daemon) carryOut(ctx context.Context, c call) (out Outcome, err error) 
 			Parse(new(config.Cache), config.ReadFile)
 		if parseErr != nil {
 			return out, parseErr
+		}
+		if c.Options.Force && !c.Options.DryRun {
+			d.feeds.AcceptAnyway()
 		}
 		d.awaitMembers(ctx, request.Policy)
 		c.Options.target = d.Source.Path

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,7 +69,11 @@ func (n Node) handOver(ctx context.Context, request *config.Request, options Opt
 		request, err = request.Reparse(report.Overrides)
 	}
 	if err == nil {
-		out.Revision, err = state.Resolve(request, report.Facts)
+		saved, _ := (&state.Store{Dir: daemon.dir}).Load()
+		if saved.Trial != nil {
+			saved.Good = saved.Trial.Revision
+		}
+		out.Revision, err = state.Resolve(request, withFeedsOf(report.Facts, cmp.Or(saved.Good, disabled()).Facts))
 	}
 	return out, err
 }

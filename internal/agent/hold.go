@@ -122,7 +122,7 @@ func (r *reconciler) checkAgainstUnknown(c change) error {
 		return held("%s, since the saved one is older and could open ports; apply a policy, or use `portguard restore --force`", kept)
 	case c.intent != untouched:
 	// A node that joined is reason enough for another digest, and a daemon that stood still would cut the next one off.
-	case !c.next.Policy.Kubernetes || r.in.Incomplete || rs.Mode != policy.Enforce:
+	case !c.next.Policy.TakesFacts() || r.in.Incomplete || r.in.Fetching || rs.Mode != policy.Enforce:
 		return held("%s, since %s may be older and could open ports; to enforce that file, %s", kept, c.next.Origin(), sayAgain)
 	}
 	return nil

@@ -11,6 +11,7 @@ import (
 	"portguard/internal/inventory"
 	"portguard/internal/loader"
 	"portguard/internal/members"
+	"portguard/internal/members/feed"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
@@ -121,7 +122,7 @@ func (n Node) Resolve(source config.Source) (*state.Revision, error) {
 		return nil, err
 	}
 	var facts policy.Facts
-	if request.Policy.Kubernetes {
+	if request.Policy.TakesFacts() {
 		dir, err := state.Open(n.StateDir)
 		if err != nil {
 			return nil, err
@@ -134,22 +135,28 @@ func (n Node) Resolve(source config.Source) (*state.Revision, error) {
 	return state.Resolve(request, facts)
 }
 
-// AskCluster returns what the API says now of a policy's members. If it does not answer, the known facts stand, and unanswered says why.
-func AskCluster(ctx context.Context, p *policy.Policy, known policy.Facts, options kube.Options) (facts policy.Facts, unanswered error) {
+// AskForMembers returns what the API and the feeds say now of a policy's members. Where they do not answer, the
+// known facts stand; unanswered says why the API did not. With force, a list is taken even if it has shrunk.
+func AskForMembers(ctx context.Context, p *policy.Policy, known policy.Facts, options kube.Options, force bool) (in members.Inputs, unanswered error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	options.Logger = slog.New(slog.DiscardHandler)
-	cluster := &kube.Supplier{Options: options}
-	in := members.Await(ctx, func() members.Inputs {
-		return members.Gather(ctx, members.Inputs{Policies: []*policy.Policy{p}, Facts: known}, cluster)
+	cluster, feeds := &kube.Supplier{Options: options}, new(feed.Supplier)
+	if force {
+		feeds.AcceptAnyway()
+	}
+	in = members.Await(ctx, func() members.Inputs {
+		return members.Gather(ctx, members.Inputs{Policies: []*policy.Policy{p}, Facts: known}, cluster, feeds)
 	})
 	if in.Incomplete {
 		unanswered = errors.New("the Kubernetes API gave no complete list")
 		for _, gap := range in.Gaps {
-			unanswered = fmt.Errorf("%w; %s", unanswered, gap.Detail)
+			if gap.Name != feed.Gap {
+				unanswered = fmt.Errorf("%w; %s", unanswered, gap.Detail)
+			}
 		}
 	}
-	return in.Facts, unanswered
+	return in, unanswered
 }
 
 // Apply enforces a policy, and saves it unless it is on trial.
@@ -168,7 +175,7 @@ func (n Node) Apply(ctx context.Context, source config.Source, options Options, 
 	defer s.close()
 	warnings := s.lockWarnings()
 	var unanswered error
-	if s.in.Facts, unanswered = AskCluster(ctx, request.Policy, s.in.Facts, cluster); unanswered != nil {
+	if s.in, unanswered = AskForMembers(ctx, request.Policy, s.in.Facts, cluster, options.Force); unanswered != nil {
 		warnings = append(warnings, fmt.Sprintf("only saved members of the cluster are known: %v", unanswered))
 	}
 	if err = errors.Join(ctx.Err(), s.readKernelAndHost()); err == nil {

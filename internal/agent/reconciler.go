@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"time"
 
 	"portguard/internal/host"
@@ -95,9 +96,13 @@ func (r *reconciler) open(timers *state.Trial) (err error) {
 		r.unknown = &found
 	}
 	for _, revision := range []*state.Revision{r.Good, r.enforced} {
-		if revision != nil && revision.Facts.Zones != nil {
-			r.in.Facts = revision.Facts
+		if revision == nil {
+			continue
 		}
+		if revision.Facts.Zones != nil {
+			r.in.Facts = withFeedsOf(revision.Facts, r.in.Facts)
+		}
+		r.in.Facts = withFeedsOf(r.in.Facts, revision.Facts)
 	}
 	return nil
 }
@@ -145,6 +150,9 @@ func (r *reconciler) followFile() bool {
 		}
 		r.file = attempt{}
 		r.forgetUnconfirmed()
+		return false
+	case r.in.Fetching && r.Good != nil && len(r.in.Facts.Unfetched(file.Request.Policy)) > 0:
+		// Members that have moved to a list would be cut off until it comes.
 		return false
 	}
 	next := r.file.resolve(file.Request, r.in.Facts, time.Time{})
@@ -220,17 +228,18 @@ func (r *reconciler) refreshed(base *state.Revision) *state.Revision {
 		r.upkeep, r.parsedFor = attempt{}, base
 		r.parsed, r.upkeep.err = base.Reparse(r.overrides)
 	}
+	facts := withFeedsOf(r.in.Facts, base.Facts)
 	switch {
 	case r.parsedFor == base:
 		request = r.parsed
-	case !r.follows || !base.Policy.Kubernetes || members.SameFacts(base.Facts, r.in.Facts):
+	case !r.follows || members.SameFacts(base.Facts, facts.For(base.Policy)):
 		r.upkeep = attempt{}
 		return base
 	}
 	if request == nil {
 		return base
 	}
-	next := r.upkeep.resolve(request, r.in.Facts, base.Applied)
+	next := r.upkeep.resolve(request, facts, base.Applied)
 	if next == nil {
 		return base
 	}
@@ -239,6 +248,15 @@ func (r *reconciler) refreshed(base *state.Revision) *state.Revision {
 		return base
 	}
 	return next
+}
+
+// withFeedsOf adds the copies of feeds that the facts lack.
+func withFeedsOf(facts, other policy.Facts) policy.Facts {
+	feeds := map[string]*policy.FeedCopy{}
+	maps.Copy(feeds, other.Feeds)
+	maps.Copy(feeds, facts.Feeds)
+	facts.Feeds = feeds
+	return facts
 }
 
 // enforce is the only way into the kernel.

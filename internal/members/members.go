@@ -11,7 +11,7 @@ import (
 	"portguard/internal/policy"
 )
 
-// Supplier is a source of members: the files, or the Kubernetes API.
+// Supplier is a source of members: the files, the Kubernetes API, or the feeds.
 type Supplier interface {
 	// Supply adds what the supplier knows now, and from then on follows what in.Policies need. It never waits:
 	// when it knows more it wakes its owner, who calls it again.
@@ -28,7 +28,9 @@ type Inputs struct {
 	Facts policy.Facts
 	// Incomplete is set while a supplier has yet to give its first whole answer, and Failing if it has met an error too.
 	Incomplete, Failing bool
-	Gaps                []Gap
+	// Fetching is set while a feed has yet to answer or fail. Each has its own time limit.
+	Fetching bool
+	Gaps     []Gap
 }
 
 // Gap says why members may be missing or stale, with the way out.
@@ -68,7 +70,7 @@ func Await(ctx context.Context, gather func() Inputs) Inputs {
 		if in.Failing && time.Until(deadline) > retryTime {
 			deadline = time.Now().Add(retryTime)
 		}
-		if !in.Incomplete || ctx.Err() != nil || time.Now().After(deadline) {
+		if ctx.Err() != nil || !in.Fetching && (!in.Incomplete || time.Now().After(deadline)) {
 			return in
 		}
 	}
@@ -79,7 +81,8 @@ func SameFacts(a, b policy.Facts) bool {
 	same := func(a, b map[string][]netip.Prefix) bool { return maps.EqualFunc(a, b, slices.Equal) }
 	return a.LabelsKnown == b.LabelsKnown && maps.Equal(a.Labels, b.Labels) && slices.Equal(a.Unmatched, b.Unmatched) &&
 		a.PodsListed == b.PodsListed && slices.Equal(a.PodAddresses, b.PodAddresses) &&
-		same(a.Zones, b.Zones) && same(a.FromNodes, b.FromNodes) && same(a.FromPods, b.FromPods) && same(a.PodHosts, b.PodHosts)
+		same(a.Zones, b.Zones) && same(a.FromNodes, b.FromNodes) && same(a.FromPods, b.FromPods) && same(a.PodHosts, b.PodHosts) &&
+		maps.Equal(a.Feeds, b.Feeds)
 }
 
 // Signal is a wake-up that never blocks and does not pile up.

@@ -5,6 +5,8 @@ import (
 	"os"
 	"time"
 
+	"portguard/internal/policy/config"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -16,6 +18,9 @@ type stamp struct {
 }
 
 func stampOf(path string) stamp {
+	if dir, isPattern := config.PatternDir(path); isPattern {
+		path = dir
+	}
 	var stat unix.Stat_t
 	if unix.Stat(path, &stat) != nil {
 		return stamp{}

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"portguard/internal/policy/config"
+
 	"github.com/fsnotify/fsnotify"
 )
 
@@ -54,6 +56,9 @@ func (w *watcher) watch(files stamps) {
 	}
 	var wanted []string
 	for file := range files {
+		if dir, isPattern := config.PatternDir(file); isPattern {
+			file = dir
+		}
 		// A file that is mounted on its own tells its directory nothing, and one that is missing has to be awaited further up.
 		for _, path := range []string{file, filepath.Dir(file), filepath.Dir(Resolved(file))} {
 			for w.events.Add(path) != nil && path != filepath.Dir(path) {

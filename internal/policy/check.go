@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"maps"
 	"slices"
 
 	"portguard/internal/wording"
@@ -11,7 +10,7 @@ import (
 // those of the reading, and returns all mistakes. Compile repeats the checks that an override can upset.
 func (p *Policy) Check(f *Findings) error {
 	p.derived = &derivedSets{}
-	if p.Mode != Disabled {
+	if f.checkNesting(p) && p.Mode != Disabled {
 		if f.Failures == 0 { // a mistake may have cost the policy its rules
 			f.checkHasRules(p)
 		}
@@ -74,9 +73,7 @@ func (f *Findings) checkZonesResolve(p *Policy) {
 }
 
 func (f *Findings) checkRules(p *Policy) {
-	known := slices.Concat(slices.Collect(maps.Keys(p.Zones)), WellKnownZones, slices.Collect(maps.Keys(loadBalancerZones)), []string{ZoneAny})
-	slices.Sort(known)
-	known = slices.Compact(known)
+	known := p.zoneNames()
 	byName := map[string]*RuleSpec{}
 	for i, ru := range p.Rules {
 		if i == MaxRules {
@@ -88,7 +85,7 @@ func (f *Findings) checkRules(p *Policy) {
 		case ru.Profile != "":
 			f.Failf(first.At, "the name %q belongs to a rule of the profile %s: choose another", ru.Name, ru.Profile)
 		default:
-			f.Failf(ru.At, "the name %s is repeated: the rule on line %d has it, so choose another", wording.Quote(ru.Name), first.At.Line)
+			f.Failf(ru.At, "the name %s is repeated: the rule %s has it, so choose another", wording.Quote(ru.Name), first.At.SeenFrom(ru.At))
 		}
 		for _, ref := range ru.Zones {
 			if _, found := slices.BinarySearch(known, ref.Name); !found && !f.Exhausted() {

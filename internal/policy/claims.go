@@ -71,7 +71,7 @@ func (c *compiler) claimOf(spec *RuleSpec, certain bool) *claim {
 }
 
 func ruleOf(spec *RuleSpec) Rule {
-	rule := Rule{Name: spec.Name, Mode: spec.Mode, Ports: spec.Ports, Public: spec.Public, Allow: spec.Allow, Profile: spec.Profile}
+	rule := Rule{Name: spec.Name, Mode: spec.Mode, Ports: spec.Ports, Public: spec.Public, Allow: spec.Allow, Profile: spec.Profile, Description: spec.Description}
 	if spec.OnNodes != nil {
 		rule.OnNodes = spec.OnNodes.String()
 	}

@@ -40,6 +40,7 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 	c.warnOfAuditingPods()
 	c.warnOfUnmatched()
 	c.warnOfUnknownPods()
+	c.warnOfFeeds()
 	rs.Warnings = slices.Concat(p.Warnings, c.warnings)
 	return rs, nil
 }
@@ -133,6 +134,7 @@ func (c *compiler) addZones() {
 	}
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
-		c.ruleset.Zones = append(c.ruleset.Zones, ResolvedZone{name, c.zones.members(name)})
+		z := c.zones.zone(name)
+		c.ruleset.Zones = append(c.ruleset.Zones, ResolvedZone{name, z.Description, c.zones.members(name), z.Via})
 	}
 }

@@ -2,7 +2,7 @@ package policy
 
 import "net/netip"
 
-// Facts is what Kubernetes says about the cluster. The zero value knows nothing.
+// Facts is what Kubernetes says about the cluster, and what the feeds gave. The zero value knows nothing.
 // It is saved as JSON, so that members are known while the API is down.
 type Facts struct {
 	// Zones holds the API's members of nodes, control-plane, pods and services, each sorted.
@@ -21,6 +21,8 @@ type Facts struct {
 	PodsListed bool `json:"podsListed,omitempty"`
 	// Unmatched holds the texts of the fromNodes and onNodes selectors that are known to match no Node, sorted.
 	Unmatched []string `json:"unmatched,omitempty"`
+	// Feeds holds the last good copy of each feed, by its key. The state directory stores them apart.
+	Feeds map[string]*FeedCopy `json:"-"`
 	// Labels holds this node's labels, if LabelsKnown.
 	Labels      map[string]string `json:"labels,omitempty"`
 	LabelsKnown bool              `json:"labelsKnown,omitempty"`

@@ -26,7 +26,7 @@ func (r *resolver) withJoiningMachines(allowed resolution) resolution {
 	if allowed.missing = missing; len(missing) == 0 && machines.IsEmpty() {
 		allowed.missing = []string{ZoneNodes}
 	}
-	if nodes.HasFiles || controlPlane.HasFiles { // A list that was emptied must not open whole ranges.
+	if nodes.HasLists || controlPlane.HasLists { // A list that was emptied must not open whole ranges.
 		return allowed
 	}
 	set := IPSet{Name: PrivateRangesSet, Zone: ZoneNodes, Via: nodes.Via}

@@ -18,11 +18,11 @@ func wantPodVerdicts(t *testing.T, rs *policy.Ruleset, lines ...string) {
 	t.Helper()
 	for _, line := range lines {
 		fields := strings.Fields(line)
-		port, err := config.ParsePorts(fields[3])
+		ports, err := config.ParsePorts(fields[3])
 		if err != nil {
 			t.Fatal(err)
 		}
-		flow := policy.PodFlow{Source: netip.MustParseAddr(fields[1]), Destination: netip.MustParseAddr(fields[2]), Protocol: port.Protocol, Port: port.First}
+		flow := policy.PodFlow{Source: netip.MustParseAddr(fields[1]), Destination: netip.MustParseAddr(fields[2]), Protocol: ports[0].Protocol, Port: ports[0].First}
 		if got := rs.PodGuard.Judge(flow).Action; got != policy.Action(fields[0]) {
 			t.Errorf("got %s, want %s", got, line)
 		}

@@ -26,8 +26,10 @@ type Policy struct {
 	// GuardPods is set, only with Kubernetes, if this node judges what its pods send to other nodes.
 	GuardPods    bool
 	HealthChecks []HealthCheck
-	// Files holds the resolved paths of the zone files.
-	Files    []string
+	// Files holds the resolved paths of the other files that it names.
+	Files []string
+	// Prefixes counts the addresses, CIDRs and ranges in all of its files.
+	Prefixes int
 	Warnings []Problem
 
 	// Start is the place of the whole policy, and FallbackAt that of its `fallback`.
@@ -48,8 +50,12 @@ type ZoneSpec struct {
 	At   Position
 	// Listed is set if the file says who the members are, even if it says "nobody".
 	Listed bool
-	// HasFiles is set if the zone names zone files, even empty ones.
-	HasFiles bool
+	// HasLists is set if the zone names zone files, feeds or other zones, even empty ones.
+	HasLists bool
+	Feeds    []Feed
+	// Zones holds the zones that it takes in.
+	Zones       []ZoneRef
+	Description string
 	// Members holds the addresses from cidrs and files, with Except taken out.
 	Members   addrset.Set
 	Except    addrset.Set
@@ -88,6 +94,7 @@ type RuleSpec struct {
 	// OnNodes is nil for a rule that applies everywhere.
 	OnNodes            labels.Selector
 	NeedsListedMembers bool
+	Description        string
 }
 
 // ZoneRef is a zone's name, and the place where a rule asks for it.

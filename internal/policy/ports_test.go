@@ -34,7 +34,7 @@ func TestPortSetsMatchANaiveModel(t *testing.T) {
 			}
 		}
 		for _, r := range a {
-			if again, err := config.ParsePorts(r.String()); err != nil || again != r {
+			if again, err := config.ParsePorts(r.String()); err != nil || len(again) != 1 || again[0] != r {
 				t.Fatalf("%v reads back as %v, %v", r, again, err)
 			}
 		}

@@ -14,6 +14,14 @@ type Position struct {
 	Column int    `json:"column,omitempty"`
 }
 
+// SeenFrom words the place for a message that is about another.
+func (p Position) SeenFrom(other Position) string {
+	if p.File == other.File {
+		return fmt.Sprintf("on line %d", p.Line)
+	}
+	return fmt.Sprintf("at %s:%d", p.File, p.Line)
+}
+
 // Problem is a mistake or a warning: its place, its cause and the fix.
 type Problem struct {
 	Position

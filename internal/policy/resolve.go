@@ -51,10 +51,7 @@ type resolver struct {
 }
 
 func newResolver(p *Policy, facts Facts) *resolver {
-	if !p.Kubernetes {
-		facts = Facts{}
-	}
-	return &resolver{p, facts, map[string]resolution{}, map[string]addrset.Set{}}
+	return &resolver{p, facts.For(p), map[string]resolution{}, map[string]addrset.Set{}}
 }
 
 // zone returns the file's definition, or else an empty or built-in one.
@@ -104,6 +101,10 @@ func (r *resolver) own(name string) resolution {
 	if !z.Members.IsEmpty() {
 		own.parts = []part{{IPSet: IPSet{Name: name, Zone: name, Members: z.Members, Via: z.Via}}}
 	}
+	if len(z.Feeds) > 0 {
+		own = own.plus(r.fetched(z))
+	}
+	own = own.plus(r.nested(z))
 	if z.FromPods != nil {
 		own = own.plus(r.pickedPods(z))
 	}

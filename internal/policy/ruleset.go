@@ -76,8 +76,10 @@ type Ruleset struct {
 
 // ResolvedZone is a zone with every member from every origin.
 type ResolvedZone struct {
-	Name    string
-	Members addrset.Set
+	Name, Description string
+	Members           addrset.Set
+	// Via is the zone's own. The zones within it keep theirs.
+	Via []string
 }
 
 // IPSet is a set of addresses that rules allow: a zone, a part of one, or a rule's inline addresses.
@@ -121,6 +123,8 @@ type Rule struct {
 	OnNodes string
 	// AuditReason is set only if the rule was meant to enforce and audits for want of members. It says whose.
 	AuditReason string
+	// Description is the user's text: quote it.
+	Description string
 }
 
 // RuleID stands for a rule in the kernel's counters and events. It depends on the name alone, so counts last.

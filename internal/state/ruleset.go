@@ -49,6 +49,7 @@ type storedRule struct {
 	Profile     string      `json:"profile,omitempty"`
 	OnNodes     string      `json:"onNodes,omitempty"`
 	AuditReason string      `json:"auditReason,omitempty"`
+	Description string      `json:"description,omitempty"`
 }
 
 type storedPodGuard struct {
@@ -98,7 +99,7 @@ func (f files) storeSet(members addrset.Set) storedSet {
 }
 
 func storeRule(r policy.Rule) storedRule {
-	stored := storedRule{r.Name, r.Mode, nil, r.Public, r.IPSets, r.Allow, r.Profile, r.OnNodes, r.AuditReason}
+	stored := storedRule{r.Name, r.Mode, nil, r.Public, r.IPSets, r.Allow, r.Profile, r.OnNodes, r.AuditReason, r.Description}
 	for _, ports := range r.Ports {
 		stored.Ports = append(stored.Ports, [3]uint16{uint16(ports.Protocol), ports.First, ports.Last})
 	}
@@ -139,6 +140,7 @@ func (s *Store) loadRuleset(in *storedRuleset) (_ *policy.Ruleset, failure error
 func (r storedRule) load() policy.Rule {
 	rule := policy.Rule{
 		Name: r.Name, Mode: r.Mode, Public: r.Public, IPSets: r.IPSets, Allow: r.Allow, Profile: r.Profile, OnNodes: r.OnNodes, AuditReason: r.AuditReason,
+		Description: r.Description,
 	}
 	for _, ports := range r.Ports {
 		rule.Ports = append(rule.Ports, policy.PortRange{Protocol: policy.Protocol(ports[0]), First: ports[1], Last: ports[2]})

@@ -31,11 +31,9 @@ type Revision struct {
 	savedDigest string
 }
 
-// Resolve compiles a request. Only a policy that follows Kubernetes takes the facts.
+// Resolve compiles a request. It keeps only the facts that the policy takes.
 func Resolve(request *config.Request, facts policy.Facts) (*Revision, error) {
-	if !request.Policy.Kubernetes {
-		facts = policy.Facts{}
-	}
+	facts = facts.For(request.Policy)
 	ruleset, err := policy.Compile(request.Policy, facts)
 	if err != nil {
 		return nil, err

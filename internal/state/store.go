@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 )
 
@@ -91,7 +92,13 @@ func (s *Store) Save(state State) error {
 // record is a Revision on disk.
 type record struct {
 	stored
-	Ruleset *storedRuleset `json:"ruleset,omitempty"`
+	Ruleset *storedRuleset        `json:"ruleset,omitempty"`
+	Feeds   map[string]storedFeed `json:"feeds,omitempty"`
+}
+
+type storedFeed struct {
+	policy.FeedCopy
+	Set storedSet `json:"set"`
 }
 
 type stored = Revision
@@ -113,7 +120,11 @@ func (f files) recordOf(revision *Revision) *record {
 	for _, blob := range revision.Files {
 		f[blob.Sum()] = blob.Bytes
 	}
-	return &record{*revision, f.store(revision.Ruleset)}
+	feeds := map[string]storedFeed{}
+	for key, fetched := range revision.Facts.Feeds {
+		feeds[key] = storedFeed{*fetched, f.storeSet(fetched.Members)}
+	}
+	return &record{*revision, f.store(revision.Ruleset), feeds}
 }
 
 // revive reads the files that a record names.
@@ -125,6 +136,15 @@ func (s *Store) revive(name string, r *record) (_ *Revision, err error) {
 	for path, blob := range revision.Files {
 		if revision.Files[path], err = s.readBlob(blob.Sum()); err != nil {
 			return nil, err
+		}
+	}
+	if len(r.Feeds) > 0 {
+		revision.Facts.Feeds = map[string]*policy.FeedCopy{}
+	}
+	// A copy that is damaged is fetched again.
+	for key, feed := range r.Feeds {
+		if feed.Members, err = s.loadSet(feed.Set); err == nil {
+			revision.Facts.Feeds[key] = &feed.FeedCopy
 		}
 	}
 	if r.Ruleset != nil {

@@ -52,7 +52,7 @@ func savedSample(t testing.TB) *Store {
 // A stored revision leaves out what only reports need.
 var asStored = cmp.Options{
 	cmpopts.IgnoreFields(Revision{}, "Policy", "Applied", "savedDigest"), cmpopts.IgnoreFields(policy.Ruleset{}, "Zones"),
-	cmpopts.EquateComparable(netip.Prefix{}), cmpopts.EquateEmpty(),
+	cmpopts.IgnoreUnexported(config.Request{}), cmpopts.EquateComparable(netip.Prefix{}), cmpopts.EquateEmpty(),
 	cmp.Comparer(func(a, b config.Blob) bool { return a.Same(b) && string(a.Bytes()) == string(b.Bytes()) }),
 }
 

@@ -43,7 +43,9 @@ func (s *Supplier) Supply(ctx context.Context, in *members.Inputs) {
 	// Asked before the facts, so that those are at least as new.
 	in.Incomplete = in.Incomplete || needed && !s.cluster.Synced()
 	notes := s.cluster.Notes()
-	in.Facts, in.Gaps = s.cluster.Facts(), append(in.Gaps, notes...)
+	facts := s.cluster.Facts()
+	facts.Feeds = in.Facts.Feeds
+	in.Facts, in.Gaps = facts, append(in.Gaps, notes...)
 	in.Failing = in.Failing || slices.ContainsFunc(notes, func(note Note) bool {
 		return note.Name == NoteAPI || note.Name == NotePublication
 	})
@@ -54,6 +56,7 @@ func (s *Supplier) start(ctx context.Context, saved policy.Facts) (err error) {
 		return nil
 	}
 	options := s.Options
+	saved.Feeds = nil
 	options.Saved, options.Needs = saved, s.needs
 	ctx, s.stop = context.WithCancel(ctx)
 	if s.cluster, err = Start(ctx, options); err != nil {

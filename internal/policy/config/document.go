@@ -26,7 +26,7 @@ var separatingSpaces = regexp.MustCompile(`(?m)(^|[:-])[ \x{a0}]+`)
 
 // document returns the root of the one YAML document in raw, or nil after reporting why there is none.
 // Values stay as they were written: YAML's reading of 010 or 1:30 as numbers never applies.
-func (r *reader) document(raw []byte) *yaml.Node {
+func (r *reader) document(raw []byte, mayBeEmpty bool) *yaml.Node {
 	start := policy.Position{File: r.path, Line: 1, Column: 1}
 	if len(raw) > MaxPolicyBytes {
 		r.Failf(start, "%v", tooLarge(MaxPolicyBytes))
@@ -53,6 +53,8 @@ func (r *reader) document(raw []byte) *yaml.Node {
 	switch {
 	case err != nil:
 		r.syntaxMistake(text, err)
+	case len(roots) == 0 && mayBeEmpty:
+		r.Warnf(start, "the file is empty, so it adds nothing to the policy")
 	case len(roots) == 0:
 		r.Failf(start, "the file is empty: a policy needs `version: %d` and rules or profiles", Version)
 	case len(roots) > 1:

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"net/url"
-	"slices"
 	"strings"
 
 	"portguard/internal/policy"
@@ -16,30 +15,32 @@ import (
 
 // ParseHealthChecks reads only the healthChecks of a policy file, which then needs no rules, and no
 // access to its zone files. The error is Problems.
-func ParseHealthChecks(path string, text []byte) ([]policy.HealthCheck, error) {
-	r := &reader{path: path}
+func ParseHealthChecks(path string, text []byte, read ReadFunc) ([]policy.HealthCheck, error) {
+	r := newReader(path, read)
 	fields, _ := r.topLevel(text)
-	checks := r.healthChecks(fields["healthChecks"])
+	checks := r.healthChecks(r.withIncludes(fields, len(text)))
 	if err := r.Err(); err != nil {
 		return nil, err
 	}
 	return checks, nil
 }
 
-func (r *reader) healthChecks(n *yaml.Node) []policy.HealthCheck {
+func (r *reader) healthChecks(parts []part) (checks []policy.HealthCheck) {
 	const most = 64
-	var checks []policy.HealthCheck
-	for i, item := range items(n) {
-		if i == most {
-			r.Failf(r.at(item), "the policy has more than the limit of %d health checks: remove some", most)
-			break
+	named := map[string]policy.Position{}
+	r.each(parts, "healthChecks", func(n *yaml.Node) {
+		for _, item := range items(n) {
+			if len(checks) == most {
+				r.Failf(r.at(item), "the policy has more than the limit of %d health checks: remove some", most)
+				return
+			}
+			check := r.healthCheck(item)
+			if first, repeated := named[check.Name]; repeated && check.Name != "" {
+				r.Failf(r.at(item), "the health check name %q is repeated: the one %s has it, so choose another", check.Name, first.SeenFrom(r.at(item)))
+			}
+			checks, named[check.Name] = append(checks, check), r.at(item)
 		}
-		check := r.healthCheck(item)
-		if check.Name != "" && slices.ContainsFunc(checks, func(c policy.HealthCheck) bool { return c.Name == check.Name }) {
-			r.Failf(r.at(item), "the health check name %q is repeated: choose another", check.Name)
-		}
-		checks = append(checks, check)
-	}
+	})
 	return checks
 }
 

@@ -150,7 +150,7 @@ func TestMistakesInPorts(t *testing.T) {
 		"80/tpc":       `unknown protocol "tpc"`,
 		"udb/53":       `did you mean "udp"?`,
 		"80/":          "use tcp, udp or sctp",
-		"ssh":          "write a number or a range",
+		"gopher":       "write a number or a range",
 		"ESP":          "did you mean ip-proto-50?",
 		"ip-proto-6":   "write 1-65535/tcp",
 		"ip-proto-17":  "write 1-65535/udp",

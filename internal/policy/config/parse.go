@@ -17,7 +17,7 @@ import (
 
 // topLevel returns the file's top-level values, or nil if nothing more can be said about the file.
 func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, policy.Position) {
-	root := r.document(text)
+	root := r.document(text, false)
 	if root == nil {
 		return nil, policy.Position{}
 	}
@@ -29,7 +29,7 @@ func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, policy.Position) 
 		}
 	}
 	fields := r.fields(root, "a policy", "version", "mode", "fastPath", "fallback", "interfaces", "labels",
-		"zones", "rules", "profiles", "kubernetes", "healthChecks")
+		"zones", "rules", "profiles", "kubernetes", "healthChecks", "include")
 	if root.Kind != yaml.MappingNode {
 		return nil, policy.Position{}
 	}
@@ -42,28 +42,32 @@ func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, policy.Position) 
 	return fields, r.at(root)
 }
 
-// policy reads and checks a whole policy file.
+// read reads and checks a whole policy file.
 func (r *reader) read(text []byte) (*policy.Policy, error) {
 	fields, start := r.topLevel(text)
 	if fields == nil {
 		return nil, r.Err()
 	}
 	p := &policy.Policy{
-		Mode:         value(r, fields["mode"], "mode", policy.Enforce, ParseMode),
-		FastPath:     value(r, fields["fastPath"], "fastPath", policy.TC, ParseFastPath),
-		Fallback:     value(r, fields["fallback"], "fallback", policy.Nftables, ParseFallback),
-		Interfaces:   r.interfaces(fields["interfaces"], "interfaces", checkPattern),
-		Labels:       r.labels(fields["labels"], "labels"),
-		HealthChecks: r.healthChecks(fields["healthChecks"]),
-		Start:        start,
+		Mode:       value(r, fields["mode"], "mode", policy.Enforce, ParseMode),
+		FastPath:   value(r, fields["fastPath"], "fastPath", policy.TC, ParseFastPath),
+		Fallback:   value(r, fields["fallback"], "fallback", policy.Nftables, ParseFallback),
+		Interfaces: r.interfaces(fields["interfaces"], "interfaces", checkPattern),
+		Labels:     r.labels(fields["labels"], "labels"),
+		Start:      start,
+		Zones:      map[string]*policy.ZoneSpec{},
 	}
 	if n := fields["fallback"]; n != nil {
 		p.FallbackAt = r.at(n)
 	}
 	p.Kubernetes, p.GuardPods = r.kubernetes(fields["kubernetes"])
-	p.Zones = r.zones(fields["zones"], p.Kubernetes)
-	p.Files = r.zoneFiles.paths
-	p.Rules = slices.Concat(r.rules(fields["rules"]), r.profileRules(fields["profiles"]))
+	parts := r.withIncludes(fields, len(text))
+	var profiles []word
+	r.each(parts, "zones", func(n *yaml.Node) { r.addZones(p, n) })
+	r.each(parts, "rules", func(n *yaml.Node) { p.Rules = append(p.Rules, r.rules(n, len(p.Rules))...) })
+	r.each(parts, "profiles", func(n *yaml.Node) { profiles = append(profiles, r.words(n, "profiles")...) })
+	p.Rules, p.HealthChecks = append(p.Rules, r.profileRules(profiles)...), r.healthChecks(parts)
+	p.Files, p.Prefixes = r.files.paths, r.prefixes
 	if err := p.Check(&r.Findings); err != nil {
 		return nil, err
 	}
@@ -76,8 +80,9 @@ func (r *reader) kubernetes(n *yaml.Node) (enabled, guardPods bool) {
 	}
 	fields := map[string]*yaml.Node{"enabled": n}
 	if n.Kind != yaml.ScalarNode {
-		fields = r.fields(n, "kubernetes", "enabled", "guardPods")
+		fields = r.fields(n, "kubernetes", "enabled", "guardPods", "nodePorts")
 	}
+	r.nodePorts = value(r, fields["nodePorts"], "nodePorts", policy.PortRange{}, parseNodePorts)
 	enabled = value(r, fields["enabled"], "enabled", false, parseBool)
 	return enabled, value(r, fields["guardPods"], "guardPods", true, parseBool) && enabled
 }

@@ -14,11 +14,27 @@ import (
 	"portguard/internal/wording"
 )
 
-// ParsePorts reads one entry of a rule's ports: 10250, 53/udp, tcp/2379-2381, 2379:2381 or ip-proto-4.
-func ParsePorts(text string) (policy.PortRange, error) {
-	ports, err := parsePorts(strings.ToLower(trim(text)))
+// ParsePorts reads one entry of a rule's ports: ssh, dns/udp, 10250, 53/udp, tcp/2379-2381, 2379:2381 or ip-proto-4.
+func ParsePorts(text string) (policy.PortSet, error) { return parsePortEntry(text, policy.PortRange{}) }
+
+func parsePortEntry(text string, nodePorts policy.PortRange) (policy.PortSet, error) {
+	entry := strings.ToLower(trim(text))
+	if ports, known := namedPorts(entry, nodePorts); len(ports) > 0 {
+		return ports, nil
+	} else if known {
+		return nil, fmt.Errorf("bad port %s: the name does not stand for a port of that protocol: write the number", wording.Quote(text))
+	}
+	ports, err := parsePorts(entry)
 	if err != nil {
-		return policy.PortRange{}, fmt.Errorf("bad port %s: %w", wording.Quote(text), err)
+		return nil, fmt.Errorf("bad port %s: %w", wording.Quote(text), err)
+	}
+	return policy.PortSet{ports}, nil
+}
+
+func parseNodePorts(text string) (policy.PortRange, error) {
+	ports, err := parsePorts(text)
+	if err != nil || strings.Contains(text, "/") || !ports.Protocol.HasPorts() {
+		return ports, fmt.Errorf("bad nodePorts %s: write the API server's --service-node-port-range, such as 30000-32767", wording.Quote(text))
 	}
 	return ports, nil
 }
@@ -36,7 +52,10 @@ func parsePorts(text string) (policy.PortRange, error) {
 	numbers, name, hasProtocol := strings.Cut(text, "/")
 	switch {
 	case !hasProtocol && startsWithLetter(text):
-		return policy.PortRange{}, errors.New("write a number or a range, such as 10250, 53/udp or 2379-2381/tcp")
+		if meant := wording.Closest(text, PortNames()); meant != "" {
+			return policy.PortRange{}, fmt.Errorf("did you mean %q?", meant)
+		}
+		return policy.PortRange{}, errors.New("write a number or a range, such as 10250, 53/udp or 2379-2381/tcp, or a name such as ssh")
 	case !hasProtocol:
 		name = policy.TCP.String()
 	case startsWithLetter(numbers) && !startsWithLetter(trim(name)):

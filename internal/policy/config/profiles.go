@@ -11,8 +11,6 @@ import (
 	"sync"
 
 	"portguard/internal/policy"
-
-	"go.yaml.in/yaml/v4"
 )
 
 //go:embed profiles/*.yaml
@@ -56,7 +54,7 @@ func parseProfile(name string) (profileFile, error) {
 		return profileFile{}, err
 	}
 	fields, _ := r.topLevel(text)
-	file := profileFile{text, r.rules(fields["rules"]), r.words(fields["profiles"], "profiles")}
+	file := profileFile{text, r.rules(fields["rules"], 0), r.words(fields["profiles"], "profiles")}
 	for _, ru := range file.rules {
 		ru.Name, ru.Profile = name+"/"+ru.Name, name
 	}
@@ -81,12 +79,12 @@ func Profiles() []Profile {
 	return profiles
 }
 
-// profileRules returns the rules of the profiles that n names, each placed where the file first asks for it.
+// profileRules returns the rules of the named profiles, each placed where the file first asks for it.
 // Rules of different profiles may share a port: Compile settles that, since it depends on the cluster.
-func (r *reader) profileRules(n *yaml.Node) []*policy.RuleSpec {
+func (r *reader) profileRules(names []word) []*policy.RuleSpec {
 	var rules []*policy.RuleSpec
 	seen := map[string]bool{}
-	for _, w := range r.words(n, "profiles") {
+	for _, w := range names {
 		name, err := parseChoice("profile", w.text, profileNames()...)
 		if err != nil {
 			if r.Failf(w.at, "%v", err); r.Exhausted() {

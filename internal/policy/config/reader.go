@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -18,9 +19,14 @@ import (
 type reader struct {
 	policy.Findings
 	path string
+	// directories says where a file's relative paths start, if not beside it.
+	directories map[string]string
 	// prefixes counts the address entries read so far, those of zone files too.
 	prefixes  int
-	zoneFiles zoneFiles
+	feedCount int
+	files     namedFiles
+	// nodePorts is what `nodeports` stands for, if the file says.
+	nodePorts policy.PortRange
 }
 
 // word is a piece of the file's text and its place.
@@ -218,7 +224,7 @@ func (r *reader) resolvePath(path string) string {
 	if filepath.IsAbs(path) {
 		return filepath.Clean(path)
 	}
-	return filepath.Join(filepath.Dir(r.path), path)
+	return filepath.Join(cmp.Or(r.directories[r.path], filepath.Dir(r.path)), path)
 }
 
 // isIdentifier reports whether name is fit to stand in a list or a URL's path.

@@ -29,18 +29,22 @@ type Source struct {
 	// Cluster holds the entries of --cluster.
 	Cluster   []string
 	Overrides Overrides
+	// RelativeTo, if it is set, stands in for the directory of Path. It is not saved, so it is for checking only.
+	RelativeTo string
 }
 
-// Request is what the operator asked for: a text, the zone files that it names, and the flags. It is immutable.
+// Request is what the operator asked for: a text, the files that it names, and the flags. It is immutable.
 type Request struct {
 	// Path is the policy file's absolute path. It is empty for a policy from --cluster.
 	Path string `json:"path"`
 	Text Blob   `json:"text"`
-	// Files holds the zone files by path.
+	// Files holds the zone files and the included files by path.
 	Files     map[string]Blob `json:"files"`
 	Overrides Overrides       `json:"overrides"`
 	// Policy is what all of that means. A saved request has none until it is parsed again.
 	Policy *policy.Policy `json:"-"`
+
+	relativeTo string
 }
 
 // Disabled returns the request for no guard at all.
@@ -57,7 +61,7 @@ func (s Source) ReadWith(cache *Cache, read ReadFunc) (*Request, error) {
 		// The way out of trouble must not depend on a valid file.
 		return Disabled(), nil
 	}
-	request := Request{Overrides: s.Overrides}
+	request := Request{Overrides: s.Overrides, relativeTo: s.RelativeTo}
 	var text []byte
 	var err error
 	if len(s.Cluster) > 0 {
@@ -80,7 +84,7 @@ func (s Source) ReadWith(cache *Cache, read ReadFunc) (*Request, error) {
 // Parse gives the text its meaning, with the zone files that read supplies.
 func (r Request) Parse(cache *Cache, read ReadFunc) (*Request, error) {
 	r.Files = map[string]Blob{}
-	parsed, err := cache.Parse(r.Origin(), r.Text.Bytes(), func(path string) ([]byte, error) {
+	parsed, err := cache.parse(r.Origin(), r.relativeTo, r.Text.Bytes(), func(path string) ([]byte, error) {
 		data, err := read(path)
 		if err == nil {
 			r.Files[path] = NewBlob(data)

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"unicode"
@@ -11,10 +12,10 @@ import (
 	"go.yaml.in/yaml/v4"
 )
 
-func (r *reader) rules(n *yaml.Node) []*policy.RuleSpec {
+func (r *reader) rules(n *yaml.Node, earlier int) []*policy.RuleSpec {
 	var rules []*policy.RuleSpec
 	for i, item := range items(n) {
-		if i > policy.MaxRules {
+		if earlier+i > policy.MaxRules {
 			break // Check reports the first rule beyond the limit
 		}
 		if item.Kind != yaml.MappingNode {
@@ -27,7 +28,7 @@ func (r *reader) rules(n *yaml.Node) []*policy.RuleSpec {
 }
 
 func (r *reader) rule(n *yaml.Node) *policy.RuleSpec {
-	fields := r.fields(n, "a rule", "name", "ports", "allow", "mode", "onNodes", "needsListedMembers")
+	fields := r.fields(n, "a rule", "name", "ports", "allow", "mode", "onNodes", "needsListedMembers", "description")
 	ru := &policy.RuleSpec{
 		At:    r.at(n),
 		Name:  r.ruleName(fields["name"], r.at(n)),
@@ -36,6 +37,7 @@ func (r *reader) rule(n *yaml.Node) *policy.RuleSpec {
 			return parseChoice("rule mode", text, policy.Enforce, policy.Audit)
 		}),
 		NeedsListedMembers: value(r, fields["needsListedMembers"], "needsListedMembers", false, parseBool),
+		Description:        value(r, fields["description"], "description", "", parseDescription),
 	}
 	if isNull(fields["allow"]) {
 		r.Failf(ru.At, "the rule has no `allow`: list zones or addresses, or write [] for localhost only, or [any] for everyone")
@@ -64,12 +66,21 @@ func (r *reader) ruleName(n *yaml.Node, ruleAt policy.Position) string {
 	return w.text
 }
 
+// parseDescription makes one line of a text that may have been written over several.
+func parseDescription(text string) (string, error) {
+	const longest = 1024
+	if len(text) > longest {
+		return "", fmt.Errorf("the description is longer than %d bytes: move some of it to a comment", longest)
+	}
+	return strings.Join(strings.Fields(text), " "), nil
+}
+
 func (r *reader) ports(n *yaml.Node, ruleAt policy.Position) policy.PortSet {
 	before := r.Failures
 	var ranges []policy.PortRange
 	for _, w := range r.words(n, "ports") {
-		if ports, err := ParsePorts(w.text); err == nil {
-			ranges = append(ranges, ports)
+		if ports, err := parsePortEntry(w.text, r.nodePorts); err == nil {
+			ranges = append(ranges, ports...)
 		} else if r.Failf(w.at, "%v", err); r.Exhausted() {
 			break
 		}

@@ -189,13 +189,13 @@ func TestParseAddresses(t *testing.T) {
 func TestHealthChecksNeedNothingElse(t *testing.T) {
 	const check = "healthChecks: {name: etcd, url: 'http://[::1]:2381/health'}\n"
 	for _, text := range []string{v1 + check, v1 + check + "zones: {cluster: {files: unreadable.txt}}\nprofiles: etcd"} {
-		checks, err := config.ParseHealthChecks("c.yaml", []byte(text))
+		checks, err := config.ParseHealthChecks("c.yaml", []byte(text), nil)
 		if want := []policy.HealthCheck{{Name: "etcd", URL: "http://[::1]:2381/health"}}; err != nil || !slices.Equal(checks, want) {
 			t.Errorf("got %v, %v", checks, err)
 		}
 	}
 	for _, bad := range []string{"", check, v1 + "healthCheck: []"} {
-		if _, err := config.ParseHealthChecks("c.yaml", []byte(bad)); err == nil {
+		if _, err := config.ParseHealthChecks("c.yaml", []byte(bad), nil); err == nil {
 			t.Errorf("%q was accepted", bad)
 		}
 	}

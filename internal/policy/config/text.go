@@ -17,7 +17,12 @@ import (
 )
 
 // ReadFile reads a regular file of at most MaxZoneFileBytes. It never waits on a pipe or a device.
-func ReadFile(path string) ([]byte, error) { return readAtMost(path, MaxZoneFileBytes) }
+func ReadFile(path string) ([]byte, error) {
+	if _, isPattern := PatternDir(path); isPattern {
+		return listMatches(path)
+	}
+	return readAtMost(path, MaxZoneFileBytes)
+}
 
 func readAtMost(path string, limit int64) ([]byte, error) {
 	refuse := func(cause error) ([]byte, error) { return nil, &fs.PathError{Op: "read", Path: path, Err: cause} }

@@ -2,7 +2,7 @@ package config
 
 import (
 	"crypto/sha256"
-	"strings"
+	"io/fs"
 
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
@@ -11,120 +11,88 @@ import (
 
 // Cache lets a daemon read a policy again without parsing the zone files that have not changed.
 // The zero value is ready. It is not safe for concurrent use.
-type Cache struct{ files map[string]*zoneFile }
+type Cache struct{ lists map[listKey]*List }
+
+// listKey is all that a List depends on.
+type listKey struct {
+	path, query string
+	sum         [sha256.Size]byte
+}
 
 // Parse is like the function Parse. It keeps the zone files that this text names, and forgets others.
-func (c *Cache) Parse(path string, text []byte, readFile func(path string) ([]byte, error)) (*policy.Policy, error) {
-	if readFile == nil {
-		readFile = ReadFile
+func (c *Cache) Parse(path string, text []byte, readFile ReadFunc) (*policy.Policy, error) {
+	return c.parse(path, "", text, readFile)
+}
+
+func (c *Cache) parse(path, relativeTo string, text []byte, readFile ReadFunc) (*policy.Policy, error) {
+	r := newReader(path, readFile)
+	if r.files.earlier = c.lists; relativeTo != "" {
+		r.directories = map[string]string{path: relativeTo}
 	}
-	r := &reader{path: path, zoneFiles: zoneFiles{read: readFile, earlier: c.files, current: map[string]*zoneFile{}}}
 	p, err := r.read(text)
 	// A text that was too broken to name its files will most likely name the same ones once repaired.
-	if err == nil || len(r.zoneFiles.current) > 0 {
-		c.files = r.zoneFiles.current
+	if err == nil || len(r.files.lists) > 0 {
+		c.lists = r.files.lists
 	}
 	return p, err
 }
 
-// zoneFiles is what one reading of a policy knows about zone files.
-type zoneFiles struct {
-	read             func(path string) ([]byte, error)
-	earlier, current map[string]*zoneFile
-	paths            []string
+func newReader(path string, read ReadFunc) *reader {
+	if read == nil {
+		read = ReadFile
+	}
+	return &reader{path: path, files: namedFiles{readFile: read, texts: map[string][]byte{}, lists: map[listKey]*List{}}}
 }
 
-// zoneFile is a parsed zone file.
-type zoneFile struct {
-	policy.Findings
-	sum     [sha256.Size]byte
-	members addrset.Set
-	entries int
+// namedFiles is what one reading of a policy knows of the files that it names.
+type namedFiles struct {
+	readFile       ReadFunc
+	paths          []string
+	texts          map[string][]byte
+	earlier, lists map[listKey]*List
+}
+
+// read reads each file once, so that all zones see the same version of it.
+func (f *namedFiles) read(path string) ([]byte, error) {
+	if raw, done := f.texts[path]; done {
+		return raw, nil
+	}
+	raw, err := f.readFile(path)
+	if err == nil && len(raw) > MaxZoneFileBytes {
+		err = &fs.PathError{Op: "read", Path: path, Err: tooLarge(MaxZoneFileBytes)}
+	}
+	if err != nil {
+		return nil, err
+	}
+	f.texts[path], f.paths = raw, append(f.paths, path)
+	return raw, nil
 }
 
 // zoneFile returns the members in the file that w names.
-func (r *reader) zoneFile(w word) addrset.Set {
+func (r *reader) zoneFile(w word, query string) addrset.Set {
 	if r.Exhausted() || r.prefixes > MaxPrefixes {
 		return addrset.Set{}
 	}
-	file, err := r.zoneFiles.load(r.resolvePath(w.text))
+	path := r.resolvePath(w.text)
+	raw, err := r.files.read(path)
 	if err != nil {
 		r.Failf(w.at, "cannot use the zone file: %v", err)
 		return addrset.Set{}
 	}
-	r.Adopt(&file.Findings)
-	if file.entries == 0 && file.Failures == 0 {
+	key := listKey{path, query, sha256.Sum256(raw)}
+	if r.files.lists[key] == nil {
+		r.files.lists[key] = r.files.earlier[key]
+	}
+	list := r.files.lists[key]
+	if list == nil {
+		list = &List{path: path}
+		list.parse(raw, query)
+		r.files.lists[key] = list
+	}
+	r.Adopt(&list.Findings)
+	if list.Entries == 0 && list.Failures == 0 {
 		r.Warnf(w.at, "the zone file %s lists no address, so it admits nobody", wording.Quote(w.text))
 	}
-	r.countPrefixes(file.entries, w.at)
-	return file.members
-}
-
-// load reads each file once, so that all zones see the same version of it.
-func (z *zoneFiles) load(path string) (*zoneFile, error) {
-	if file := z.current[path]; file != nil {
-		return file, nil
-	}
-	raw, err := z.read(path)
-	if err != nil {
-		return nil, err
-	}
-	if len(raw) > MaxZoneFileBytes {
-		return nil, tooLarge(MaxZoneFileBytes)
-	}
-	file := z.earlier[path]
-	if sum := sha256.Sum256(raw); file == nil || file.sum != sum {
-		file = &zoneFile{sum: sum}
-		file.parse(path, raw)
-	}
-	z.current[path] = file
-	z.paths = append(z.paths, path)
-	return file, nil
-}
-
-func (f *zoneFile) parse(path string, raw []byte) {
-	text, err := decodeText(raw)
-	if err != nil {
-		f.Failf(policy.Position{File: path, Line: 1, Column: 1}, "%v", err)
-		return
-	}
-	b := builderFor(text)
-	number := 0
-	for line := range strings.Lines(text) {
-		number++
-		line, _, _ = strings.Cut(line, "#")
-		for item, offset := range listItems(line) {
-			if f.entries++; f.entries > MaxPrefixes || f.Exhausted() {
-				return
-			}
-			addAddress(&f.Findings, &b, word{unquote(item), policy.Position{File: path, Line: number, Column: offset + 1}})
-		}
-	}
-	f.members = b.Set()
-}
-
-// builderFor makes room for the file's entries at once: growing would leave garbage of several times their size.
-func builderFor(text string) addrset.Builder {
-	var lines [len(addrset.Families)]int
-	for line := range strings.Lines(text) {
-		switch line, _, _ = strings.Cut(line, "#"); {
-		case strings.Contains(line, ":"):
-			lines[addrset.IPv6]++
-		case strings.Contains(line, "."):
-			lines[addrset.IPv4]++
-		}
-	}
-	var b addrset.Builder
-	for _, family := range addrset.Families {
-		b.Grow(family, min(lines[family], MaxPrefixes))
-	}
-	return b
-}
-
-// unquote removes the quotes in which spreadsheets and jq put a value.
-func unquote(item string) string {
-	if last := len(item) - 1; last > 0 && item[0] == '"' && item[last] == '"' {
-		return item[1:last]
-	}
-	return item
+	r.countPrefixes(list.Entries, w.at)
+	return list.Members
 }

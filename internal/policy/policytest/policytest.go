@@ -78,11 +78,11 @@ func WantVerdicts(t *testing.T, rs *policy.Ruleset, lines ...string) {
 	t.Helper()
 	for _, line := range lines {
 		fields := append(strings.Fields(line), "eth0")
-		port, err := config.ParsePorts(fields[2])
+		ports, err := config.ParsePorts(fields[2])
 		if err != nil {
 			t.Fatal(err)
 		}
-		packet := policy.Packet{Source: netip.MustParseAddr(fields[1]), Protocol: port.Protocol, Port: port.First, Interface: fields[3]}
+		packet := policy.Packet{Source: netip.MustParseAddr(fields[1]), Protocol: ports[0].Protocol, Port: ports[0].First, Interface: fields[3]}
 		if got := rs.Judge(packet).Action; got != policy.Action(fields[0]) {
 			t.Errorf("got %s, want %s", got, line)
 		}

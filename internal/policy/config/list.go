@@ -1,0 +1,178 @@
+package config
+
+import (
+	"cmp"
+	"regexp"
+	"strings"
+
+	"portguard/internal/addrset"
+	"portguard/internal/policy"
+	"portguard/internal/wording"
+)
+
+// List is a parsed zone file, or a list that was fetched.
+type List struct {
+	policy.Findings
+	Members addrset.Set
+	Entries int
+	// TooWide holds the entries that were left out of a fetched list.
+	TooWide []string
+
+	path    string
+	fetched bool
+	builder addrset.Builder
+}
+
+// The widest prefixes that a fetched list may admit.
+const widestIPv4, widestIPv6 = 8, 16
+
+// ParseFetched reads a list that somebody else publishes, and so leaves out any entry that would open a port to the world.
+func ParseFetched(name string, raw []byte, query string) *List {
+	l := &List{path: name, fetched: true}
+	l.parse(raw, query)
+	return l
+}
+
+func (l *List) parse(raw []byte, query string) {
+	start := policy.Position{File: l.path, Line: 1, Column: 1}
+	whole, err := decodeText(raw)
+	switch text := trim(whole); {
+	case err != nil:
+		l.Failf(start, "%v", err)
+	case strings.HasPrefix(text, "<"):
+		l.Failf(start, "this is a web page or XML, not a list of addresses")
+	case strings.HasPrefix(text, "{") || strings.HasPrefix(text, "["):
+		l.parseJSON(text, query)
+	default:
+		l.parseLines(whole)
+	}
+	l.Members, l.builder = l.builder.Set(), addrset.Builder{}
+}
+
+// add takes one entry, and reports whether there is any use in reading on.
+func (l *List) add(w word) bool {
+	if l.Entries++; l.Entries > MaxPrefixes {
+		return false
+	}
+	if l.fetched {
+		if entry, err := parseEntry(w.text); err == nil && entry.widerThan(widestIPv4, widestIPv6) {
+			l.TooWide = append(l.TooWide, w.text)
+			return true
+		}
+	}
+	addAddress(&l.Findings, &l.builder, w)
+	return !l.Exhausted()
+}
+
+var (
+	// addressStart tells an address, even a mistyped one, from other text, such as a date, a time or a MAC address.
+	addressStart = regexp.MustCompile(`^(\d{1,3}\.\d{1,3}\.\d{1,3}(\D|$)|[[:xdigit:]:]*::|([[:xdigit:]]+:){6})`)
+	netmask      = regexp.MustCompile(`^255\.\d+\.\d+\.\d+$`)
+	// A semicolon starts a comment only after a space: spreadsheets put it between fields.
+	comment = regexp.MustCompile(`#|(^|\s);`)
+	// Spaces separate entries, unless they stand around the slash of a CIDR or the dash of a range.
+	token = regexp.MustCompile(`[^\s\p{Z},;"\x{feff}\x{200b}]+?(?:[\s\p{Z}]*[/\-\x{2013}][\s\p{Z}]*[[:xdigit:]:.]+)?(?:[\s\p{Z},;"\x{feff}\x{200b}]|$)`)
+)
+
+// parseLines reads the entries with which each line starts. What follows them is a note, or other columns.
+func (l *List) parseLines(text string) {
+	l.builder = builderFor(text)
+	at := policy.Position{File: l.path}
+	var header word
+	for line := range strings.Lines(text) {
+		at.Line++
+		words := wordsOf(line, at)
+		if len(words) == 0 {
+			continue
+		}
+		if first := words[0]; l.Entries == 0 && header.text == "" && isHeading(first.text) && !holdsAddress(words) {
+			header = first
+			continue
+		}
+		if !l.addLine(words, header.text != "") {
+			return
+		}
+	}
+	if l.Entries == 0 && header.text != "" {
+		l.Failf(header.at, "there is no address below %s: list some, or start that line with #", wording.Quote(header.text))
+	}
+}
+
+func wordsOf(line string, at policy.Position) (words []word) {
+	// Nearly every line of a large list is one bare entry.
+	if entry := strings.TrimSuffix(line, "\n"); entry != "" && strings.Trim(entry, "0123456789abcdefABCDEF.:/") == "" {
+		at.Column = 1
+		return []word{{entry, at}}
+	}
+	if start := comment.FindStringIndex(line); start != nil {
+		line = line[:start[0]]
+	}
+	for _, span := range token.FindAllStringIndex(line, -1) {
+		at.Column = span[0] + 1
+		words = append(words, word{strings.TrimRight(trim(line[span[0]:span[1]]), `,;"`), at})
+	}
+	return words
+}
+
+// isHeading is false for a host name, which must not be passed over in silence.
+func isHeading(text string) bool { return startsWithLetter(text) && !strings.ContainsAny(text, ".:") }
+
+func holdsAddress(words []word) bool {
+	for _, w := range words {
+		if addressStart.MatchString(w.text) {
+			return true
+		}
+	}
+	return false
+}
+
+func (l *List) addLine(words []word, hasHeader bool) bool {
+	for i, w := range words {
+		switch {
+		case i > 0 && netmask.MatchString(w.text):
+			l.Failf(w.at, "%s is a netmask: write a prefix length, as in 192.0.2.0/24", w.text)
+		case i > 0 && !addressStart.MatchString(w.text):
+			if !hasHeader && l.WantsWarnings() && holdsAddress(words[i:]) {
+				l.Warnf(w.at, "what follows %s is taken for a note, though it holds an address: give that a line of its own, or start the note with #",
+					wording.Quote(words[i-1].text))
+			}
+			return true
+		case !l.add(w):
+			return false
+		}
+	}
+	return !l.Exhausted()
+}
+
+// builderFor makes room for the file's entries at once: growing would leave garbage of several times their size.
+func builderFor(text string) addrset.Builder {
+	var lines [len(addrset.Families)]int
+	for line := range strings.Lines(text) {
+		switch i := strings.IndexAny(line, ":.#"); line[max(i, 0)] {
+		case ':':
+			lines[addrset.IPv6]++
+		case '.':
+			lines[addrset.IPv4]++
+		}
+	}
+	var b addrset.Builder
+	for _, family := range addrset.Families {
+		b.Grow(family, min(lines[family], MaxPrefixes))
+	}
+	return b
+}
+
+// widerThan reports whether the entry has more addresses than a prefix of its family's length.
+func (e addressEntry) widerThan(ipv4Bits, ipv6Bits int) bool {
+	first, family := addrset.Number(cmp.Or(e.first, e.prefix.Addr()))
+	bits := [...]int{addrset.IPv4: ipv4Bits, addrset.IPv6: ipv6Bits}[family]
+	if e.prefix.IsValid() {
+		return e.prefix.Bits() < bits
+	}
+	last, _ := addrset.Number(e.last)
+	size := last.Minus(first)
+	if family == addrset.IPv4 {
+		return size.Lo>>(32-bits) > 0
+	}
+	return size.Hi>>(64-bits) > 0
+}
