@@ -36,7 +36,8 @@ test: ## Run the tests on this kernel, in throw-away namespaces (PKG=, RUN=, TES
 	$(GO) test -exec "$(AS_ROOT)" $(TESTFLAGS) -run '$(RUN)' $(or $(PKG),./...)
 
 test-race: ## Run the unit tests, and the daemon that they start, under the race detector (needs a C compiler)
-	CGO_ENABLED=1 $(GO) test -race -exec "$(AS_ROOT)" $(TESTFLAGS) -run '$(RUN)' $(or $(PKG),./cmd/... ./internal/...)
+	CGO_ENABLED=1 $(GO) test -race -exec "$(AS_ROOT)" $(TESTFLAGS) -run '$(RUN)' \
+		$(or $(PKG),$$($(GO) list ./cmd/... ./internal/... | grep -v /kube/controller))
 
 demo: build ## Show the guard working, in throw-away namespaces
 	$(SUDO) bin/portguard demo

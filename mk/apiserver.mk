@@ -1,5 +1,5 @@
 # Tests against a real kube-apiserver and etcd. The programs come from conda-forge (needs micromamba)
-# and tools/etcd, once; or set KUBE_PREFIX to a folder whose bin/ has them.
+# and tools/etcd, once; or set KUBE_PREFIX to a directory whose bin/ has them.
 
 KUBE_VERSION := 1.34.3
 KUBE_PREFIX  ?= $(CURDIR)/.cache/kubernetes-$(KUBE_VERSION)
@@ -15,7 +15,7 @@ $(KUBE_BIN)/kube-apiserver:
 	micromamba create --yes --quiet --prefix '$(KUBE_PREFIX)' --override-channels --channel conda-forge \
 		$(foreach part,server node client,kubernetes-$(part)=$(KUBE_VERSION))
 
-# micromamba wants to make the folder itself.
+# micromamba wants to make the directory itself.
 $(KUBE_BIN)/etcd: | $(KUBE_BIN)/kube-apiserver
 	$(GO) build -C tools/etcd -ldflags '-s -w' -o '$@' .
 

@@ -26,7 +26,7 @@ test-vm-oldest:
 
 test-vm-newer:
 	@$(VM_TEST) -parallel 1 -run '^TestPackages$$' -kernels 6.12,arm64 -packages ./test/conformance \
-		-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|MasqueradedPod|AChangeTakesEffect'
+		-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|RepliesToAMasqueradedPod|AChangeTakesEffect'
 
 # What a server under test is given: two versions of the package, and a listener.
 KIT := dist/kit

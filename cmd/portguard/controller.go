@@ -1,12 +1,15 @@
+// Leader election imports all of client-go, which takes minutes to compile again for the race detector.
+//go:build !race
+
 package main
 
 import (
 	"github.com/spf13/cobra"
 
-	"portguard/internal/members/kube"
 	"portguard/internal/members/kube/controller"
-	"portguard/internal/members/kube/publication"
 )
+
+func init() { optionalCommands = append(optionalCommands, (*app).controllerCommand) }
 
 func (a *app) controllerCommand() *cobra.Command {
 	var options controller.Options
@@ -29,28 +32,4 @@ policy, whose selectors it publishes. Replicas elect one leader. It needs no pri
 	addKubeconfigFlag(cmd, &options.Kube)
 	addPublicationFlags(cmd, &options.Kube)
 	return cmd
-}
-
-// addMemberFlags is for a command that asks the cluster for its members.
-func addMemberFlags(cmd *cobra.Command, options *kube.Options) {
-	addKubeFlags(cmd, options)
-	addPublicationFlags(cmd, options)
-	options.Members = kube.Direct
-	cmd.Flags().Var(choice[kube.Source]{&options.Members, kube.ParseSource}, "members",
-		"the `SOURCE` of the cluster's members: direct from its Nodes, or published by the controller")
-	completeWith(cmd, "members", string(kube.Direct), string(kube.Published))
-}
-
-func addKubeFlags(cmd *cobra.Command, options *kube.Options) {
-	addKubeconfigFlag(cmd, options)
-	cmd.Flags().StringVar(&options.NodeName, "node-name", "", "the `NAME` of this machine's Node (default: the host name)")
-}
-
-func addKubeconfigFlag(cmd *cobra.Command, options *kube.Options) {
-	cmd.Flags().StringVar(&options.Kubeconfig, "kubeconfig", "", "the `FILE` with which to reach Kubernetes (default: the pod's service account)")
-}
-
-func addPublicationFlags(cmd *cobra.Command, options *kube.Options) {
-	cmd.Flags().StringVar(&options.Namespace, "namespace", "", "the `NAMESPACE` of the published members (default: the pod's own, else kube-system)")
-	cmd.Flags().StringVar(&options.Publication, "publication", publication.DefaultName, "the `NAME` under which the members are published")
 }

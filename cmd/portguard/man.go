@@ -14,7 +14,7 @@ import (
 func (a *app) manCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:     "man DIR",
-		Short:   "Write the manual page, portguard.8, into a folder",
+		Short:   "Write the manual page, portguard.8, into a directory",
 		Example: "  portguard man /usr/local/share/man/man8",
 		Hidden:  true,
 		Args:    cobra.ExactArgs(1),

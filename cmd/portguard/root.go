@@ -35,6 +35,9 @@ type app struct {
 	fromVariable map[string]bool
 }
 
+// optionalCommands holds those that a build can leave out.
+var optionalCommands []func(*app) *cobra.Command
+
 func (a *app) commands() []*cobra.Command {
 	return []*cobra.Command{
 		a.applyCommand(),
@@ -42,7 +45,6 @@ func (a *app) commands() []*cobra.Command {
 		a.rollbackCommand(),
 		a.timerCommand(),
 		a.runCommand(),
-		a.controllerCommand(),
 		a.restoreCommand(),
 		a.removeCommand(),
 		a.statusCommand(),
@@ -99,6 +101,9 @@ The exit status is 0 for yes or done, 1 for no, and 2 when it could not be done.
 	completeWith(root, "fallback", "nftables", "none")
 
 	root.AddCommand(a.commands()...)
+	for _, command := range optionalCommands {
+		root.AddCommand(command(a))
+	}
 	root.InitDefaultHelpCmd()
 	if help, _, err := root.Find([]string{"help"}); err == nil {
 		help.Example = "  portguard help apply"

@@ -42,7 +42,7 @@ func (a *app) uninstallClusterCommand() *cobra.Command {
 			}
 			report, err := set.CleanUp(cmd.Context(), timeout, a.stdout)
 			if err != nil {
-				return fmt.Errorf("%w; nodes may still be guarded: mend that and uninstall again, "+
+				return fmt.Errorf("%w; nodes may still be guarded: put that right and uninstall again, "+
 					"or leave them as they are with `helm uninstall --no-hooks`", err)
 			}
 			return a.printCleanUp(report)

@@ -1,4 +1,4 @@
-# build.sh runs nfpm in a folder that holds the files as portguard/, and the two scripts.
+# build.sh runs nfpm in a directory that holds the files as portguard/, and the two scripts.
 name: portguard
 arch: ${ARCH}
 version: ${PACKAGE_VERSION}

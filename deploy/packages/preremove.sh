@@ -18,7 +18,7 @@ if [ -d /run/systemd/system ]; then
 	systemctl stop portguard.service portguard-restore.service
 fi
 
-# The units may have been given another state folder or bpffs.
+# The units may have been given another state directory or bpffs.
 if [ -r /etc/default/portguard ]; then
 	set -a
 	# shellcheck disable=SC1091 # It is the operator's file.

@@ -44,7 +44,7 @@ func TestCommandsThatStartTogetherTakeTurns(t *testing.T) {
 	writers.Wait()
 	n.Guards(portA)
 	if n.AwaitStatus(true, true, "", "--config="); n.HasGap("not-saved") {
-		t.Error("the kernel and the state folder hold different writers' policies")
+		t.Error("the kernel and the state directory hold different writers' policies")
 	}
 }
 

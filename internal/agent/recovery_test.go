@@ -80,7 +80,7 @@ func TestCorruptStateOpensNothing(t *testing.T) {
 	}
 }
 
-// smallDisk puts the state folder on a disk of its own, and returns a function that fills it.
+// smallDisk puts the state directory on a disk of its own, and returns a function that fills it.
 func smallDisk(t *testing.T, n *agenttest.Node) (fill func() (filler string)) {
 	t.Helper()
 	disk := t.TempDir()

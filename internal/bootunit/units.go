@@ -29,7 +29,7 @@ var links = map[string]string{
 	"timers.target.wants/" + countTimer:      "../" + countTimer,
 }
 
-// Paths holds the two folders that the units use, as the host names them.
+// Paths holds the two directories that the units use, as the host names them.
 type Paths struct{ StateDir, BPFFS string }
 
 func folderIn(stateDir string) string  { return filepath.Join(stateDir, "boot") }
@@ -39,7 +39,7 @@ const header = "# Written by portguard's pod, and removed when portguard is unin
 
 // restoreText follows the package's unit. An empty value forgets what that has set.
 const restoreText = `
-# The same with the pod's binary and folders.
+# The same with the pod's binary and directories.
 [Unit]
 Documentation=
 ConditionPathExists={condition}
@@ -86,7 +86,7 @@ func (p Paths) units() (map[string]string, error) {
 	for _, path := range []string{p.StateDir, p.BPFFS} {
 		// systemd has no way to write these in a program's path.
 		if !filepath.IsAbs(path) || strings.ContainsAny(path, `"'\$`) || strings.ContainsFunc(path, unicode.IsControl) {
-			return nil, fmt.Errorf("a unit cannot name the folder %q", path)
+			return nil, fmt.Errorf("a unit cannot name the directory %q", path)
 		}
 	}
 	literal := func(path string) string { return strings.ReplaceAll(filepath.Clean(path), "%", "%%") }

@@ -55,7 +55,7 @@ func namespaceID(inode uint64) (string, error) {
 	return "net-" + strconv.FormatUint(cookie, 10), err
 }
 
-// ID names the namespace, uniquely during this boot. It is fit for a folder's name, in bpffs too.
+// ID names the namespace, uniquely during this boot. It is fit for a directory's name, in bpffs too.
 func (n *Namespace) ID() string { return n.id }
 
 // Inode is the number that /proc and lsns show for the namespace.

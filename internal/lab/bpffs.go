@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// BPFFS is a BPF file system of its own, on a temporary folder.
+// BPFFS is a BPF file system of its own, on a temporary directory.
 type BPFFS struct {
 	Path string
 }
@@ -25,7 +25,7 @@ func MountBPFFS() (*BPFFS, error) {
 	return &BPFFS{Path: path}, nil
 }
 
-// Close unmounts the file system, which releases all that is pinned in it, and removes the folder.
+// Close unmounts the file system, which releases all that is pinned in it, and removes the directory.
 func (b *BPFFS) Close() error {
 	if err := unix.Unmount(b.Path, unix.MNT_DETACH); err != nil {
 		return fmt.Errorf("unmount %s: %w", b.Path, err)

@@ -32,7 +32,7 @@ type object struct {
 type objects map[object]bool
 
 func filesIn(bpffs string) (paths []string) {
-	// The daemon may be changing the folder, so whatever vanishes meanwhile is passed over.
+	// The daemon may be changing the directory, so whatever vanishes meanwhile is passed over.
 	_ = filepath.WalkDir(bpffs, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
 			paths = append(paths, path)

@@ -18,12 +18,12 @@ func writeArchive(path, name string, index v1.ImageIndex) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	folder, err := layout.Write(dir, empty.Index)
+	directory, err := layout.Write(dir, empty.Index)
 	if err != nil {
 		return err
 	}
 	names := map[string]string{"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name}
-	if err := folder.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
+	if err := directory.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
 		return err
 	}
 

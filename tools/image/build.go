@@ -112,7 +112,7 @@ func buildImage(name string, program []byte, arch, version string) (v1.Image, er
 	return mutate.AppendLayers(base, layer)
 }
 
-// writeTar writes files in order of name, owned by root and with no date. A name that ends in a slash is a folder.
+// writeTar writes files in order of name, owned by root and with no date. A name that ends in a slash is a directory.
 func writeTar(w io.Writer, mode int64, files map[string][]byte) error {
 	archive := tar.NewWriter(w)
 	for _, name := range slices.Sorted(maps.Keys(files)) {

@@ -13,7 +13,7 @@ import (
 	"portguard/internal/lab/labtest"
 )
 
-// scratch returns a folder for temporary files, and checks at the end that it is empty and so holds no mount.
+// scratch returns a directory for temporary files, and checks at the end that it is empty and so holds no mount.
 func scratch(t *testing.T) string {
 	t.Helper()
 	labtest.NeedRoot(t)

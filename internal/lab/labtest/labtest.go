@@ -79,7 +79,7 @@ func Topology(t testing.TB) *lab.Topology {
 	return Keep(t, lab.NewTopology)
 }
 
-// BPFFS returns the folder of an empty BPF file system.
+// BPFFS returns the directory of an empty BPF file system.
 func BPFFS(t testing.TB) string {
 	t.Helper()
 	NeedRoot(t)
