@@ -21,6 +21,9 @@ const (
 	daemonSet   = "daemonset/portguard"
 	guardPods   = "--selector=app.kubernetes.io/component=guard"
 	kubeletRule = "kubernetes/kubelet"
+
+	// A second controller on the only node would be idle, and slow to emulate.
+	oneController = "--set=controller.replicas=1"
 )
 
 func (c *cluster) tryHelm(args ...string) (string, error) {

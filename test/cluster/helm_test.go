@@ -56,7 +56,7 @@ func (c *cluster) testHelm(t *testing.T) {
 }
 
 func (c *cluster) testAudit(t *testing.T) {
-	c.install(t, "--set=policy.mode=audit,controller.replicas=1")
+	c.install(t, oneController, "--set=policy.mode=audit")
 	labtest.Check(t, readsPodsOverBoth(c.outsider))
 	if rule := c.status(t).rule(kubeletRule); rule.Audited == 0 || rule.Dropped != 0 {
 		t.Errorf("the rule is %+v", rule)

@@ -44,7 +44,7 @@ func (c *cluster) resume(t *testing.T) {
 }
 
 func (c *cluster) testRebootWithDefaults(t *testing.T) {
-	c.install(t)
+	c.install(t, oneController)
 	awaitBootUnit(t, c.node)
 	defer c.keepOut(t, 20*time.Millisecond, kubelet4, kubelet6)()
 	c.rebootUnderProbes(t)
@@ -79,7 +79,7 @@ func (c *cluster) testBootUnitOff(t *testing.T) {
 func (c *cluster) testReadOnlyHost(t *testing.T) {
 	c.node.Run(t, "mount --bind --read-only /etc/systemd /etc/systemd")
 	defer c.node.Run(t, "umount /etc/systemd")
-	c.install(t)
+	c.install(t, oneController)
 	await(t, "there is a gap", func() error { return contains(c.status(t).gap("boot-unit"), nil)("read-only") })
 	labtest.Check(t, c.closed())
 	c.uninstall(t)
@@ -95,7 +95,7 @@ func (c *cluster) testRebootBesideThePackage(t *testing.T) {
 	const packaged = "cksum /usr/bin/portguard; systemctl cat portguard portguard-restore; systemctl is-enabled portguard portguard-restore"
 	before := c.node.Run(t, packaged)
 
-	c.install(t, "--set=privileged=false")
+	c.install(t, oneController, "--set=privileged=false")
 	awaitBootUnit(t, c.node)
 	c.rebootUnderProbes(t)
 	c.node.Run(t, "systemctl is-active portguard-restore")

@@ -30,7 +30,7 @@ func (c *cluster) testUpgrade(t *testing.T) {
 		stop := keepProbing(t, "letting a pod in", 5*silence, func() error { return c.podGets("http://" + kubelet4.String() + "/pods") })
 		c.whileProbing(t, func() {
 			defer stop()
-			_, err = c.tryHelm("upgrade", "portguard", chart, values, "--set=image.tag=dev")
+			_, err = c.tryHelm("upgrade", "portguard", chart, values, oneController, "--set=image.tag=dev")
 			labtest.Check(t, err)
 			c.awaitRollout(t)
 			c.awaitPublication(t, daemonSet)
@@ -42,5 +42,6 @@ func (c *cluster) testUpgrade(t *testing.T) {
 			t.Errorf("with %s, the count of drops went from %d to %d", values, before, after)
 		}
 		c.uninstall(t)
+		t.Log("upgraded with", values)
 	}
 }
