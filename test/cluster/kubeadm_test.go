@@ -60,7 +60,7 @@ func TestKubeadm(t *testing.T) {
 	}
 }
 
-// startKubeadm returns a cluster of one node that has no CNI yet, and a worker that is switched off.
+// startKubeadm returns a cluster of one node that has no CNI yet, and a worker that has not joined.
 func startKubeadm(t *testing.T) *kubeadmCluster {
 	labtest.NeedRoot(t)
 	disk := nodeDisk(t)
@@ -77,7 +77,7 @@ func startKubeadm(t *testing.T) *kubeadmCluster {
 	}
 	k.controlPlane = newHost(t, k.control, controlID, disk, files("init.yaml"))
 	k.worker = newHost(t, k.control, workerID, disk, files("join.yaml"))
-	machine.PowerOn(t, k.controlPlane)
+	machine.PowerOn(t, k.controlPlane, k.worker)
 	k.node = k.controlPlane.Server
 	t.Cleanup(func() { k.showTrouble(t, k.controlPlane.Server, k.worker.Server) })
 	importImage(t, k.node, packImage(t, kubeProgram("etcd")))
@@ -168,7 +168,6 @@ func (k *kubeadmCluster) awaitOverlay(t *testing.T, host *machine.Host) {
 
 // Until it has joined, the worker is as much a stranger to the control plane as the outsider is.
 func (k *kubeadmCluster) testJoin(t *testing.T) {
-	machine.PowerOn(t, k.worker)
 	reachesKubelet := func() error {
 		_, err := k.worker.Try("curl -sS --connect-timeout 5 -o /dev/null http://"+kubelet4.String()+"/healthz -o /dev/null http://"+kubelet6.String()+"/healthz --fail-early", nil)
 		return err

@@ -60,10 +60,9 @@ func NewHost(t testing.TB, c Config, peer *lab.Namespace, id Identity, disk stri
 
 func (id Identity) files() map[string]string {
 	return map[string]string{
-		"etc/hostname": id.Name + "\n",
-		"etc/hosts":    "127.0.0.1 localhost " + id.Name + "\n",
-		// An empty Address= forgets the image's.
-		"etc/systemd/network/eth0.network.d/identity.conf": fmt.Sprintf("[Network]\nAddress=\nAddress=%s/24\nAddress=%s/64\n", id.V4, id.V6),
+		"etc/hostname":                     id.Name + "\n",
+		"etc/hosts":                        "127.0.0.1 localhost " + id.Name + "\n",
+		"etc/systemd/network/eth0.network": networkFile(id.V4, id.V6),
 	}
 }
 

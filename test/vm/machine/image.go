@@ -2,6 +2,7 @@ package machine
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"testing"
@@ -17,7 +18,17 @@ echo node >etc/hostname
 echo '127.0.0.1 localhost node' >etc/hosts
 : >etc/resolv.conf
 cat >etc/systemd/network/eth0.network <<END
-[Match]
+%sEND
+sed -i 's/^root:[^:]*:/root::/' etc/shadow
+printf 'PermitRootLogin yes\nPermitEmptyPasswords yes\nUsePAM no\nMaxSessions 100\n' >etc/ssh/sshd_config.d/test.conf
+systemctl --root=. enable systemd-networkd.service
+systemctl --root=. disable containerd.service
+systemctl --root=. mask systemd-networkd-wait-online.service apt-daily.timer apt-daily-upgrade.timer \
+	dpkg-db-backup.timer e2scrub_reap.service getty.target systemd-logind.service
+`, networkFile(Guest4, Guest6))
+
+func networkFile(v4, v6 netip.Addr) string {
+	return fmt.Sprintf(`[Match]
 Name=eth0
 [Network]
 Address=%s/24
@@ -26,14 +37,8 @@ Gateway=%s
 Gateway=%s
 IPv6AcceptRA=no
 IPv6DuplicateAddressDetection=0
-END
-sed -i 's/^root:[^:]*:/root::/' etc/shadow
-printf 'PermitRootLogin yes\nPermitEmptyPasswords yes\nUsePAM no\nMaxSessions 100\n' >etc/ssh/sshd_config.d/test.conf
-systemctl --root=. enable systemd-networkd.service
-systemctl --root=. disable containerd.service
-systemctl --root=. mask systemd-networkd-wait-online.service apt-daily.timer apt-daily-upgrade.timer \
-	dpkg-db-backup.timer e2scrub_reap.service getty.target systemd-logind.service
-`, Guest4, Guest6, Peer4, Peer6)
+`, v4, v6, Peer4, Peer6)
+}
 
 // RootImage returns the path of a Debian 12 disk for the amd64 kernels. Building it needs root.
 func RootImage(t testing.TB) string {
