@@ -51,7 +51,8 @@ cluster-programs: $(HELM) kube-programs
 CLUSTER_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'KUBE_BIN=$(KUBE_BIN)' 'PORTGUARD_VM_CACHE=$(PORTGUARD_VM_CACHE)' \
 	'PORTGUARD_APT_SOURCES=$(PORTGUARD_APT_SOURCES)' $(GO) test -C test/cluster -tags cluster -v -built '$(CLUSTER_BUILT)' -helm '$(HELM)'
 
-test-cluster: cluster-programs ## Run the image and the chart on a real kubelet, in a qemu guest (RUN=)
+# RUN=helm, which CI runs, does without compiling metrics-server.
+test-cluster: cluster-programs $(if $(filter helm,$(RUN)),,$(CLUSTER_BUILT)/metrics-server) ## Run the image and the chart on a real kubelet, in a qemu guest (RUN=)
 	$(CLUSTER_TEST) -timeout 60m -run 'TestCluster/$(RUN)'
 
 FLANNEL_VERSION := v0.28.11

@@ -7,6 +7,8 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -34,6 +36,7 @@ func TestCluster(t *testing.T) {
 	labtest.Check(t, readsPodsOverBoth(c.outsider), allOpen(c.outsider, etcdPorts...))
 	inOrder(t,
 		step{"helm", c.testHelm},
+		step{"metrics-server", c.testMetricsServer},
 		step{"least-privilege", c.testLeastPrivilege},
 		step{"upgrade", c.testUpgrade},
 		step{"reboot", c.testReboot},
@@ -112,6 +115,30 @@ func (c *cluster) testNothingBreaks(t *testing.T) {
 			t.Errorf("%s: %v", what, err)
 		}
 	}
+}
+
+// metrics-server starts only now, so whatever it reports has come through the guard.
+func (c *cluster) testMetricsServer(t *testing.T) {
+	c.install(t, oneController)
+	labtest.Check(t, c.closed())
+	defer c.uninstall(t)
+	kubeconfig, dir := c.kubeconfig(t, "metrics-server", "system:masters"), t.TempDir()
+	log, err := os.Create(filepath.Join(dir, "log"))
+	labtest.Check(t, err)
+	defer log.Close()
+	cmd := exec.Command(filepath.Join(*built, "metrics-server"), "--cert-dir="+dir, "--bind-address=127.0.0.1", "--secure-port=4443",
+		"--kubeconfig="+kubeconfig, "--authentication-kubeconfig="+kubeconfig, "--authorization-kubeconfig="+kubeconfig,
+		"--kubelet-insecure-tls", "--kubelet-preferred-address-types=InternalIP", "--metric-resolution=10s", "--kubelet-request-timeout=8s")
+	cmd.Stdout, cmd.Stderr = log, log
+	labtest.Start(t, c.control, cmd)
+	c.kubectl(t, "create", "--filename=testdata/metrics-api.yaml")
+	defer c.kubectl(t, "delete", "--filename=testdata/metrics-api.yaml")
+	await(t, "kubectl top works", func() error {
+		if err := contains(c.tryKubectl("top", "node", "node", "--no-headers"))("Mi"); err != nil {
+			return errors.Join(err, errors.New(read(t, log.Name())))
+		}
+		return nil
+	})
 }
 
 func (c *cluster) testNewRules(t *testing.T) {
