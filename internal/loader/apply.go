@@ -126,7 +126,7 @@ func (a *application) applyTable() error {
 func (a *application) switchFastPath() (err error) {
 	a.want.FastPathAudits = nil
 	if a.noFast = a.before.fastErr; a.noFast != nil || a.want.Ruleset.FastPath == policy.NoFastPath {
-		return nil
+		return nil //nolint:nilerr // A layer that cannot be read must not stop the other; checkEnforced has the last word.
 	}
 	a.tx, err = a.fast.Begin(a.want, a.hasTable, a.step)
 	// With no old policy to go back to, as at boot, the table alone is better than nothing.

@@ -264,7 +264,7 @@ func TestThePodGuardLeavesConntrackOff(t *testing.T) {
 }
 
 func TestStatusSaysWherePodsEscape(t *testing.T) {
-	withPods(t, func(worker *node, net *lab.Topology) {
+	withPods(t, func(worker *node, _ *lab.Topology) {
 		if worker.hasFallback() {
 			worker.must(lab.Veth(worker.Namespace, "cilium_host", worker.Namespace, "cilium_net"))
 		}

@@ -26,11 +26,17 @@ func (d dispatcher) slotPin() string { return filepath.Join(d.dir, "slot") }
 
 // read returns the dispatcher's ID and that of the program in its slot, or zeros if it is not whole.
 func (d dispatcher) read() (self, target ebpf.ProgramID) {
-	program, programErr := ebpf.LoadPinnedProgram(d.programPin(), nil)
+	program, err := ebpf.LoadPinnedProgram(d.programPin(), nil)
+	if err != nil {
+		return 0, 0
+	}
 	defer program.Close()
-	slot, slotErr := ebpf.LoadPinnedMap(d.slotPin(), nil)
+	slot, err := ebpf.LoadPinnedMap(d.slotPin(), nil)
+	if err != nil {
+		return 0, 0
+	}
 	defer slot.Close()
-	if programErr != nil || slotErr != nil || slot.Lookup(uint32(0), &target) != nil {
+	if slot.Lookup(uint32(0), &target) != nil {
 		return 0, 0
 	}
 	self, _ = programID(program)

@@ -100,6 +100,9 @@ func (c *conversation) flood(name string, hook policy.FastPath, frame func(stran
 	c.t.Helper()
 	labtest.Check(c.t, c.ns.Do(func() error {
 		program, err := ebpf.LoadPinnedProgram(c.pin(currentDir)+"/"+programNames[hook], nil)
+		if err != nil {
+			return err
+		}
 		defer program.Close()
 		for i, count := uint32(0), c.open(name).MaxEntries()*3; i < count && err == nil; i++ {
 			stranger := netip.AddrFrom4([4]byte(be.AppendUint32(nil, 0xc6120000+i)))
