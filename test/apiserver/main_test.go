@@ -78,7 +78,7 @@ func withControlPlane(run func() int) error {
 
 func makeAccounts() (err error) {
 	for _, args := range [][]string{
-		{"apply", "--validate=false", "-f", "testdata/rbac.yaml"},
+		{"apply", "--validate=false", "-f", "../../deploy/kubernetes/portguard.yaml"},
 		{"create", "serviceaccount", directAccount, "--namespace=kube-system"},
 		{"create", "clusterrolebinding", directAccount, "--clusterrole=portguard-controller", "--serviceaccount=kube-system:" + directAccount},
 	} {
