@@ -271,11 +271,11 @@ func TestThePublicationSurvivesItsMishaps(t *testing.T) {
 	})
 	labtest.Check(t, equal("the standby leads", strings.Contains(standby.log(), "msg=leading"), false))
 	_ = leader.Stop(syscall.SIGKILL)
-	restore()
 	m.statusShows("is half written")
 	m.stop() // nor does a daemon that starts now believe it
 	m.start()
 	m.statusShows("is half written")
+	restore()
 	labtest.Eventually(t, func() error {
 		return equal("the standby has published", strings.Contains(standby.log(), "msg=published"), true)
 	})
