@@ -70,7 +70,7 @@ func (c *crowd) watch(ctx context.Context, b *testing.B, client *http.Client, pa
 		return err
 	}
 	request.Header.Set("Accept", "application/vnd.kubernetes.protobuf")
-	response, err := client.Do(request) //nolint:bodyclose // it ends with ctx
+	response, err := client.Do(request) // its body ends with ctx
 	if err != nil {
 		return err
 	}

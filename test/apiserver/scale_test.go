@@ -176,7 +176,7 @@ func steadyCores(b *testing.B) (load, collector float64) {
 		labtest.Check(b, heartbeat(scaleName(i), beat))
 		time.Sleep(time.Until(began.Add(time.Duration(i+1) * heartbeatGap)))
 	}
-	return (apiServerCPU(b)-collected)/time.Since(began).Seconds(), (collected-before)/(2*time.Minute).Seconds()
+	return (apiServerCPU(b) - collected) / time.Since(began).Seconds(), (collected - before) / (2 * time.Minute).Seconds()
 }
 
 func apiServerCPU(b *testing.B) float64 {
