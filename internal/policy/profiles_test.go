@@ -220,7 +220,12 @@ func TestExamplesInTheManualCompile(t *testing.T) {
 				continue
 			}
 			examples++
-			p, err := config.Parse(page, []byte(text), func(string) ([]byte, error) { return []byte("192.0.2.0/24"), nil })
+			p, err := config.Parse(page, []byte(text), func(path string) ([]byte, error) {
+				if _, isPattern := config.PatternDir(path); isPattern {
+					return nil, nil
+				}
+				return []byte("192.0.2.0/24"), nil
+			})
 			if err == nil {
 				_, err = policy.Compile(p, policytest.KnownCluster())
 			}
