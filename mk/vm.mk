@@ -21,12 +21,15 @@ test-vm: ## Run the kernel-facing tests on Linux 6.1, 6.12 and arm64 (KERNEL=, P
 		-kernels '$(KERNEL)' -packages '$(PKG)' -tests '$(RUN)'
 
 # The whole of test-vm takes too long for CI, which runs these two parts of it.
+CORE_CONFORMANCE = -run '^TestPackages$$' -packages ./test/conformance \
+	-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|RepliesToAMasqueradedPod|AChangeTakesEffect'
+
 test-vm-oldest:
-	@$(VM_TEST) -parallel 1 -run '^Test(Packages|Node)$$' -kernels 6.1 -packages './test/conformance ./internal/loader/fastpath'
+	@$(VM_TEST) -parallel 1 -run '^Test(Packages|Node)$$' -kernels 6.1 -packages ./internal/loader/fastpath
+	@$(VM_TEST) -parallel 1 -kernels 6.1 $(CORE_CONFORMANCE)
 
 test-vm-newer:
-	@$(VM_TEST) -parallel 1 -run '^TestPackages$$' -kernels 6.12,arm64 -packages ./test/conformance \
-		-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|RepliesToAMasqueradedPod|AChangeTakesEffect'
+	@$(VM_TEST) -parallel 1 -kernels 6.12,arm64 $(CORE_CONFORMANCE)
 
 # What a server under test is given: two versions of the package, and a listener.
 KIT := dist/kit
