@@ -144,7 +144,7 @@ func ruleResults(rules []policy.Rule) []ruleResult {
 	results := []ruleResult{}
 	for _, rule := range rules {
 		results = append(results, ruleResult{
-			rule.Name, rule.Mode, wording.Strings(rule.Ports), orEmpty(rule.Allow), rule.Profile, rule.OnNodes, rule.AuditReason, rule.Description,
+			rule.Name, rule.Mode, rule.Ports.Texts(), orEmpty(rule.Allow), rule.Profile, rule.OnNodes, rule.AuditReason, rule.Description,
 		})
 	}
 	return results

@@ -103,7 +103,7 @@ func (p *Port) rank() int {
 func (p *Port) judge(l inventory.Listener, ports policy.PortRange, rs *policy.Ruleset) {
 	var rule *policy.Rule
 	if rs != nil && rs.Mode != policy.Disabled {
-		rule = rs.RuleFor(ports.Protocol, ports.First)
+		rule = rs.RuleFor(policy.Packet{Protocol: ports.Protocol, Port: ports.First})
 	}
 	if rule != nil {
 		p.Rule, p.Allow = rule.Name, append(p.Allow, rule.Allow...)

@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-
-	"portguard/internal/wording"
 )
 
 // SuggestionsYAML returns the entries as parts of a policy file, or "" if there are none.
@@ -60,7 +58,7 @@ func writeRule(text *strings.Builder, r Suggestion) {
 		fmt.Fprintf(text, "  # The rule's new allow list.\n  - name: %s\n", scalar(r.Name))
 	} else {
 		fmt.Fprintf(text, "  # A new rule, since the profile's %s allows no zone.\n  - name: %s\n    ports: [%s]\n",
-			r.Name, strings.ReplaceAll(r.Name, "/", "-"), strings.Join(wording.Strings(r.rule.Ports), ", "))
+			r.Name, strings.ReplaceAll(r.Name, "/", "-"), strings.Join(r.rule.Ports.Texts(), ", "))
 	}
 	text.WriteString("    allow:\n")
 	for _, allowed := range r.rule.Allow {

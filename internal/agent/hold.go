@@ -165,8 +165,8 @@ func portsOf(opened []policy.Opening) string {
 	const most = 12
 	var ports []string
 	for _, opening := range opened {
-		for _, portRange := range opening.Ports {
-			if text := portRange.String(); !slices.Contains(ports, text) {
+		for _, text := range opening.Ports.Texts() {
+			if !slices.Contains(ports, text) {
 				ports = append(ports, text)
 			}
 		}

@@ -23,7 +23,7 @@ type Cut struct {
 // sshConnection is the value of the variable SSH_CONNECTION. The notes say what could not be seen.
 func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string) ([]Cut, Notes, error) {
 	connections, notes, err := Connections(h, func(protocol policy.Protocol, port uint16) bool {
-		rule := after.RuleFor(protocol, port)
+		rule := after.RuleFor(policy.Packet{Protocol: protocol, Port: port})
 		return rule != nil && rule.Enforces()
 	})
 	if err != nil {

@@ -13,8 +13,9 @@ func (p *Policy) Check(f *Findings) error {
 	if f.checkNesting(p) && p.Mode != Disabled {
 		if f.Failures == 0 { // a mistake may have cost the policy its rules
 			f.checkHasRules(p)
+			f.checkNoLockOut(p)
 		}
-		f.checkHasLayer(p, p.FallbackAt)
+		f.checkLayers(p, p.FallbackAt)
 		f.checkZonesResolve(p)
 	}
 	f.checkRules(p)
@@ -27,12 +28,17 @@ func (p *Policy) Check(f *Findings) error {
 }
 
 func (f *Findings) checkHasRules(p *Policy) {
-	if len(p.Rules) == 0 {
+	if len(p.specs()) == 0 {
 		f.Failf(p.Start, "the policy has no rule or profile, so it guards nothing: add `profiles: [kubernetes]` or `rules`, or set `mode: disabled`")
 	}
 }
 
-func (f *Findings) checkHasLayer(p *Policy, at Position) {
+func (f *Findings) checkLayers(p *Policy, at Position) {
+	for _, ru := range p.Rules {
+		if ru.Reject && p.Fallback == NoFallback {
+			f.Failf(ru.At, "the rule %s has `action: reject`, which only the fallback can send: remove that, or set `fallback: nftables`", wording.Quote(ru.Name))
+		}
+	}
 	if p.FastPath == NoFastPath && p.Fallback == NoFallback {
 		f.Failf(at, "the fast path and the fallback are both none, so nothing enforces: switch one on, or set `mode: disabled`")
 	}
@@ -45,7 +51,7 @@ func (f *Findings) checkZonesResolve(p *Policy) {
 	}
 	zones := newResolver(p, Facts{})
 	reported := map[Position]bool{} // all the rules of a profile share one place
-	for _, ru := range p.Rules {
+	for _, ru := range p.specs() {
 		for _, ref := range ru.Zones {
 			// Any other zone is missing for its `fromNodes` or `fromPods`, which has been reported.
 			missing := slices.DeleteFunc(slices.Clone(zones.resolve(ref.Name).missing), func(name string) bool {
@@ -75,8 +81,14 @@ func (f *Findings) checkZonesResolve(p *Policy) {
 func (f *Findings) checkRules(p *Policy) {
 	known := p.zoneNames()
 	byName := map[string]*RuleSpec{}
-	for i, ru := range p.Rules {
-		if i == MaxRules {
+	scoped := 0
+	for i, ru := range p.specs() {
+		if ru.Scoped() {
+			if scoped++; scoped == MaxScopedRules+1 {
+				f.Failf(ru.At, "more than the limit of %d rules have `to` or `via`: merge some, or give the zones a `via`", MaxScopedRules)
+			}
+		}
+		if i == MaxRules && ru != p.Block {
 			f.Failf(ru.At, "the policy has more than the limit of %d rules, its profiles' included: merge rules that allow the same sources", MaxRules)
 		}
 		switch first := byName[ru.Name]; {
@@ -92,7 +104,7 @@ func (f *Findings) checkRules(p *Policy) {
 				f.Failf(ref.At, "%s", wording.Unknown("zone", ref.Name, known))
 			}
 		}
-		if ru.Profile == "" {
+		if i < len(p.Rules) && ru.Profile == "" {
 			f.checkCanMatch(ru, p.Rules[:i])
 		}
 	}
@@ -102,7 +114,7 @@ func (f *Findings) checkCanMatch(ru *RuleSpec, earlier []*RuleSpec) {
 	left := ru.Ports
 	var takers []string
 	for _, other := range earlier {
-		if rest := left.Without(other.Ports); !slices.Equal(rest, left) && other.appliesWherever(ru) {
+		if rest := left.Without(other.portsBeside(ru.NamedAlone)); !slices.Equal(rest, left) && other.appliesWherever(ru) {
 			left, takers = rest, append(takers, wording.Quote(other.Name))
 		}
 	}

@@ -27,6 +27,11 @@ type claim struct {
 func (c *compiler) sharePorts() []*claim {
 	var own, claims []*claim
 	for _, spec := range c.policy.Rules {
+		if possible, _ := c.applies(spec); possible {
+			c.ruleset.NamedAlone = NewPortSet(c.ruleset.NamedAlone, spec.NamedAlone)
+		}
+	}
+	for _, spec := range c.policy.Rules {
 		switch possible, certain := c.applies(spec); {
 		case !possible:
 			c.ruleset.Elsewhere = append(c.ruleset.Elsewhere, ruleOf(spec))
@@ -40,13 +45,22 @@ func (c *compiler) sharePorts() []*claim {
 	if c.policy.GuardPods {
 		c.ruleset.PodGuard = c.guardPods(claims)
 	}
+	if c.policy.Default != nil {
+		rest := c.claimOf(c.policy.Default, true)
+		for _, cl := range claims {
+			rest.giveUp(cl.Ports)
+		}
+		claims = append(claims, rest)
+	}
 	for _, upper := range slices.Backward(own) {
 		if !upper.certain {
 			claims = slices.Concat([]*claim{upper}, c.onlyNarrow(upper, claims), claims)
 			continue
 		}
 		for _, lower := range claims {
-			lower.giveUp(upper.Ports)
+			if !upper.Scoped() {
+				lower.giveUp(upper.Ports)
+			}
 		}
 		claims = slices.Insert(claims, 0, upper)
 	}
@@ -61,6 +75,7 @@ func (c *compiler) sharePorts() []*claim {
 func (c *compiler) claimOf(spec *RuleSpec, certain bool) *claim {
 	allowed := c.zones.allowed(spec)
 	cl := &claim{Rule: ruleOf(spec), spec: spec, missing: allowed.missing, certain: certain}
+	cl.Ports = spec.portsBeside(c.ruleset.NamedAlone)
 	for _, p := range allowed.parts {
 		cl.sets = append(cl.sets, p.IPSet)
 	}
@@ -71,7 +86,10 @@ func (c *compiler) claimOf(spec *RuleSpec, certain bool) *claim {
 }
 
 func ruleOf(spec *RuleSpec) Rule {
-	rule := Rule{Name: spec.Name, Mode: spec.Mode, Ports: spec.Ports, Public: spec.Public, Allow: spec.Allow, Profile: spec.Profile, Description: spec.Description}
+	rule := Rule{
+		Name: spec.Name, Mode: spec.Mode, Ports: spec.Ports, Scope: spec.Scope, Public: spec.Public, Rate: spec.Rate, Reject: spec.Reject,
+		Allow: spec.Allow, Profile: spec.Profile, Description: spec.Description,
+	}
 	if spec.OnNodes != nil {
 		rule.OnNodes = spec.OnNodes.String()
 	}
@@ -82,7 +100,7 @@ func notKnownYet(zones []string) string {
 	return "the members of " + wording.Enumerate(zones, "and") + " are not known yet"
 }
 
-func (cl *claim) giveUp(ports PortSet) { cl.Ports = PortSet(cl.Ports).Without(ports) }
+func (cl *claim) giveUp(ports PortSet) { cl.Ports = cl.Ports.Without(ports) }
 
 // taking is some ports that two rules name, and of which the winner decides.
 type taking struct {
@@ -97,7 +115,7 @@ func shareAmongProfiles(claims []*claim) []taking {
 	var takings []taking
 	for i, winner := range ranked {
 		for _, loser := range ranked[i+1:] {
-			if taken := PortSet(winner.Ports).Intersect(loser.Ports); len(taken) > 0 {
+			if taken := winner.Ports.Intersect(loser.Ports); len(taken) > 0 {
 				loser.giveUp(taken)
 				takings = append(takings, taking{winner, loser, taken})
 			}
@@ -123,11 +141,16 @@ func (cl *claim) exposure() int {
 // onlyNarrow settles the ports of a rule that may not apply. Where it or the rule below enforces, only those
 // pass whom both let pass. It returns the joint rules that this needs where neither is the narrower.
 func (c *compiler) onlyNarrow(upper *claim, below []*claim) (joint []*claim) {
-	named := PortSet(upper.Ports)
+	named := upper.Ports
 	for _, lower := range below {
-		common := named.Intersect(lower.Ports)
+		if lower.Enforces() && (upper.Scoped() || lower.Scoped()) { // Which is the narrower would depend on the packet.
+			upper.giveUp(lower.Ports)
+		}
+	}
+	for _, lower := range below {
+		common := upper.Ports.Intersect(lower.Ports)
 		switch {
-		case len(common) == 0:
+		case len(common) == 0 || upper.Scoped():
 		case !lower.Enforces() && (upper.spec.Mode == Enforce && !upper.Public || lower.Public):
 			lower.giveUp(common)
 		case !upper.Enforces():

@@ -1,13 +1,12 @@
 package policy
 
 import (
+	"cmp"
 	"maps"
-	"math"
 	"net/netip"
 	"slices"
 
 	"portguard/internal/addrset"
-	"portguard/internal/wording"
 )
 
 // PortState is how a policy treats a port.
@@ -25,6 +24,10 @@ type Access struct {
 	State PortState `json:"state"`
 	Rule  string    `json:"rule"`
 	Allow []string  `json:"allow"`
+	// Where is the rule's `to` and `via`.
+	Where  string `json:"where,omitempty"`
+	Rate   string `json:"rate,omitempty"`
+	Reject bool   `json:"reject,omitempty"`
 }
 
 // Change is a group of ports that two policies treat differently.
@@ -49,27 +52,56 @@ type Sources struct {
 // Compare goes port by port, so that renaming or reordering rules and zones is no change.
 // A Ruleset that is nil or disabled guards nothing.
 func Compare(before, after *Ruleset) []Change {
-	changes := []Change{}
-	for _, o := range overlaps(before, after, (*Rule).Guards) {
+	changes := append([]Change{}, changesOfBlock(before, after)...)
+	for _, o := range overlaps(before, after, func(r *Rule) bool { return r.Guards() || r.Limits() }) {
 		if change, differs := changeOf(o, before.setsOf(o.Before), after.setsOf(o.After)); differs {
 			changes = append(changes, change)
 		}
 	}
+	changes = append(changes, changesOfAddresses(before, after)...)
 	return append(changes, changesForPods(before.podGuard(), after.podGuard())...)
 }
 
 // changeOf takes whom the two rules allow.
 func changeOf(o Opening, old, next []IPSet) (change Change, differs bool) {
-	change = Change{wording.Strings(o.Ports), accessOf(o.Before), accessOf(o.After), []Sources{}, []Sources{}, o.OfPods}
+	change = Change{o.Ports.Texts(), accessOf(o.Before), accessOf(o.After), []Sources{}, []Sources{}, o.OfPods}
 	if change.Before.State != PortOpen && change.After.State != PortOpen {
 		change.Gained, change.Lost = sourcesOf(onlyIn(next, old)), sourcesOf(onlyIn(old, next))
 	}
-	return change, change.Before.State != change.After.State || len(change.Gained)+len(change.Lost) > 0
+	return change, change.differs()
+}
+
+func (c Change) differs() bool {
+	return c.Before.State != c.After.State || c.Before.Rate != c.After.Rate || c.Before.Reject != c.After.Reject || len(c.Gained)+len(c.Lost) > 0
+}
+
+// addressesRule stands in a comparison for all that applies at some of Addresses.
+func addressesRule(rs, other *Ruleset) *Rule {
+	if rs.guardsNothing() {
+		return nil
+	}
+	only := rs.Addresses
+	if !other.guardsNothing() {
+		only = only.Without(other.Addresses)
+	}
+	if only.IsEmpty() {
+		return nil
+	}
+	return &Rule{Name: "(addresses)", Mode: rs.Mode, Ports: everyPort, Scope: Scope{To: only}}
+}
+
+func changesOfAddresses(before, after *Ruleset) (changes []Change) {
+	for _, o := range []Opening{{Ports: everyPort, Before: addressesRule(before, after)}, {Ports: everyPort, After: addressesRule(after, before)}} {
+		if change, differs := changeOf(o, nil, nil); differs {
+			changes = append(changes, change)
+		}
+	}
+	return changes
 }
 
 // Opening is some ports on which one Ruleset lets in someone whom another dropped.
 type Opening struct {
-	Ports []PortRange
+	Ports PortSet
 	// Before and After decide the ports. After is nil if no rule names them.
 	Before, After *Rule
 	// OfPods is set if the ports are those of other nodes, and the rules the PodGuard's.
@@ -83,56 +115,65 @@ func Opened(before, after *Ruleset) []Opening {
 	opened := slices.DeleteFunc(overlaps(before, after, func(*Rule) bool { return true }), func(o Opening) bool {
 		return len(onlyIn(after.passing(o.After), before.passing(o.Before))) == 0
 	})
-	return append(opened, openedToPods(before.podGuard(), after.podGuard())...)
+	if lost := addressesRule(before, after); lost != nil && lost.Enforces() {
+		opened = append(opened, Opening{Ports: everyPort, Before: lost})
+	}
+	return slices.Concat(opened, openedByBlock(before, after), openedToPods(before.podGuard(), after.podGuard()))
 }
 
 // overlaps groups all ports by the pair of rules that decide them, in the order of the ports.
 // A rule that does not count leaves its ports unnamed.
 func overlaps(before, after *Ruleset, counts func(*Rule) bool) []Opening {
-	var all []Opening
-	next := after.portsByRule(counts)
-	for beforeRule, beforePorts := range before.portsByRule(counts) {
-		for afterRule, afterPorts := range next {
-			if common := beforePorts.Intersect(afterPorts); len(common) > 0 {
-				all = append(all, Opening{Ports: common, Before: beforeRule, After: afterRule})
+	byPair := map[[2]*Rule]PortSet{}
+	for _, way := range waysIn(before, after) {
+		next := after.portsByRule(way, counts)
+		for beforeRule, beforePorts := range before.portsByRule(way, counts) {
+			for afterRule, afterPorts := range next {
+				if common, pair := beforePorts.Intersect(afterPorts), [2]*Rule{beforeRule, afterRule}; len(common) > 0 {
+					byPair[pair] = NewPortSet(byPair[pair], common)
+				}
 			}
 		}
 	}
-	slices.SortFunc(all, func(a, b Opening) int { return a.Ports[0].compare(b.Ports[0]) })
+	var all []Opening
+	for pair, ports := range byPair {
+		all = append(all, Opening{Ports: ports, Before: pair[0], After: pair[1]})
+	}
+	slices.SortFunc(all, func(a, b Opening) int {
+		return cmp.Or(a.Ports[0].compare(b.Ports[0]), cmp.Compare(a.Before.name(), b.Before.name()), cmp.Compare(a.After.name(), b.After.name()))
+	})
 	return all
 }
 
-// portsByRule has the ports that no rule names under nil.
-func (rs *Ruleset) portsByRule(counts func(*Rule) bool) map[*Rule]PortSet {
-	ports := map[*Rule]PortSet{nil: everyPort}
-	if rs == nil || rs.Mode == Disabled {
-		return ports
+func (r *Rule) name() string {
+	if r == nil {
+		return ""
 	}
-	for i := range rs.Rules {
-		if rule := &rs.Rules[i]; counts(rule) {
-			ports[rule], ports[nil] = rule.Ports, ports[nil].Without(rule.Ports)
+	return r.Name
+}
+
+// portsByRule holds for one way in. It has the ports that no rule names under nil.
+func (rs *Ruleset) portsByRule(way Packet, counts func(*Rule) bool) map[*Rule]PortSet {
+	ports, undecided := map[*Rule]PortSet{nil: everyPort}, everyPort
+	for i := range rs.rules() {
+		if rule := &rs.Rules[i]; rule.Holds(way) {
+			decided := rule.Ports.Intersect(undecided)
+			if undecided = undecided.Without(decided); counts(rule) {
+				ports[rule], ports[nil] = decided, ports[nil].Without(decided)
+			}
 		}
 	}
 	return ports
 }
 
-var everyPort = func() (all PortSet) {
-	for number := range math.MaxUint8 + 1 {
-		ports := PortRange{Protocol: Protocol(number)}
-		if ports.Protocol.HasPorts() {
-			ports.Last = math.MaxUint16
-		}
-		all = append(all, ports)
-	}
-	return all
-}()
-
 func accessOf(rule *Rule) Access {
-	if rule == nil || rule.Public {
+	if rule == nil || rule.Public && !rule.Limits() {
 		return Access{State: PortOpen, Allow: []string{}}
 	}
-	access := Access{State: PortAudited, Rule: rule.Name, Allow: append([]string{}, rule.Allow...)}
-	if rule.Enforces() {
+	access := Access{PortAudited, rule.Name, append([]string{}, rule.Allow...), rule.Where(), rule.Rate.String(), rule.Reject}
+	if rule.Public {
+		access.State = PortOpen
+	} else if rule.Enforces() {
 		access.State = PortEnforced
 	}
 	return access

@@ -107,5 +107,5 @@ func ruleNaming(rs *policy.Ruleset, p policy.Packet) *policy.Rule {
 	if rs.Mode == policy.Disabled {
 		return nil
 	}
-	return rs.RuleFor(p.Protocol, p.Port)
+	return rs.RuleFor(p)
 }

@@ -17,13 +17,16 @@ func Compile(p *Policy, facts Facts) (*Ruleset, error) {
 	}
 	c := compiler{policy: p, zones: newResolver(p, facts), ruleset: rs}
 	c.checkHasRules(p)
-	c.checkHasLayer(p, Position{})
+	c.checkLayers(p, Position{})
 	c.checkZonesResolve(p)
+	c.checkNoLockOut(p)
 	// A profile's rule with no port left would only clutter reports.
 	claims := slices.DeleteFunc(c.sharePorts(), func(cl *claim) bool { return cl.Profile != "" && len(cl.Ports) == 0 })
 	for _, cl := range claims {
 		c.addRule(cl)
 	}
+	c.addBlock()
+	c.addAddresses()
 	if len(rs.Rules) > MaxRules {
 		c.Failf(p.Start, "while this node's labels are not known, its `onNodes` rules need more than the limit of %d rules: set the labels under `labels`", MaxRules)
 	}
@@ -59,11 +62,7 @@ func (c *compiler) addRule(cl *claim) {
 		for _, set := range cl.sets {
 			rule.IPSets = append(rule.IPSets, c.ipSetIndex(set))
 		}
-		for _, zone := range cl.missing {
-			if waiting := c.waitingFor(zone); !slices.Contains(c.ruleset.Waiting, waiting) {
-				c.ruleset.Waiting = append(c.ruleset.Waiting, waiting)
-			}
-		}
+		c.waitFor(cl.missing)
 	}
 	if c.policy.Mode == Audit {
 		rule.Mode, rule.AuditReason = Audit, ""
@@ -80,6 +79,24 @@ func (c *compiler) ipSetIndex(set IPSet) int {
 	}
 	rs.IPSets = append(rs.IPSets, set)
 	return len(rs.IPSets) - 1
+}
+
+func (c *compiler) addAddresses() {
+	c.ruleset.Addresses = c.policy.Addresses
+	if c.policy.LoadBalancers {
+		c.ruleset.Addresses = c.policy.Addresses.Union(setOfFacts(c.zones.facts.LoadBalancers))
+		if !c.zones.facts.LoadBalancersKnown {
+			c.warnUntilKnown(c.policy.Start, "Kubernetes has not listed the Services yet, so their addresses are not guarded")
+		}
+	}
+}
+
+func (c *compiler) waitFor(zones []string) {
+	for _, zone := range zones {
+		if waiting := c.waitingFor(zone); !slices.Contains(c.ruleset.Waiting, waiting) {
+			c.ruleset.Waiting = append(c.ruleset.Waiting, waiting)
+		}
+	}
 }
 
 func (c *compiler) waitingFor(zone string) string {
@@ -115,8 +132,9 @@ func (c *compiler) warnOfAuditingPods() {
 	for _, rule := range c.ruleset.PodGuard.Rules {
 		named := slices.ContainsFunc(c.ruleset.Rules, func(here Rule) bool { return here.Name == rule.Name && here.AuditReason != "" })
 		if rule.AuditReason != "" && !named {
-			spec := c.policy.Rules[slices.IndexFunc(c.policy.Rules, func(ru *RuleSpec) bool { return ru.Name == rule.Name })]
-			c.warnUntilKnown(spec.At, "no pod is dropped on its way to %s of another node: %s", PortSet(rule.Ports), rule.AuditReason)
+			specs := c.policy.specs()
+			spec := specs[slices.IndexFunc(specs, func(ru *RuleSpec) bool { return ru.Name == rule.Name })]
+			c.warnUntilKnown(spec.At, "no pod is dropped on its way to %s of another node: %s", rule.Ports, rule.AuditReason)
 		}
 	}
 }
@@ -124,7 +142,7 @@ func (c *compiler) warnOfAuditingPods() {
 // addZones reports the zones that the file defines, that a rule names, or that Kubernetes fills.
 func (c *compiler) addZones() {
 	names := slices.Collect(maps.Keys(c.policy.Zones))
-	for _, ru := range c.policy.Rules {
+	for _, ru := range c.policy.specs() {
 		for _, ref := range ru.Zones {
 			names = append(names, ref.Name)
 		}

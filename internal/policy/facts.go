@@ -19,6 +19,9 @@ type Facts struct {
 	PodAddresses []netip.Prefix `json:"podAddresses,omitempty"`
 	// PodsListed is set if every pod of the cluster was looked at, so that pods is known even with no range.
 	PodsListed bool `json:"podsListed,omitempty"`
+	// LoadBalancers holds the external addresses of Services, sorted, if the policy asks for them and LoadBalancersKnown.
+	LoadBalancers      []netip.Prefix `json:"loadBalancers,omitempty"`
+	LoadBalancersKnown bool           `json:"loadBalancersKnown,omitempty"`
 	// Unmatched holds the texts of the fromNodes and onNodes selectors that are known to match no Node, sorted.
 	Unmatched []string `json:"unmatched,omitempty"`
 	// Feeds holds the last good copy of each feed, by its key. The state directory stores them apart.

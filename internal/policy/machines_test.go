@@ -37,7 +37,7 @@ func TestEtcdWaitsForTheFirstMachine(t *testing.T) {
 	for advice, facts := range map[string]policy.Facts{"reach the API": {}, "names no machine yet": clusterOf()} {
 		rs := policytest.CompileKeys(t, chartPolicy+"zones: {cluster: 10.0.0.0/16}", facts)
 		policytest.WantVerdicts(t, rs, "audit 10.9.0.9 2380")
-		if rs.RuleFor(policy.TCP, 2380).AuditReason == "" || !strings.Contains(fmt.Sprint(rs.Waiting), advice) || len(rs.Hints) > 0 {
+		if rs.RuleFor(policy.Packet{Protocol: policy.TCP, Port: 2380}).AuditReason == "" || !strings.Contains(fmt.Sprint(rs.Waiting), advice) || len(rs.Hints) > 0 {
 			t.Errorf("got %+v", rs)
 		}
 	}

@@ -16,7 +16,7 @@ type PodGuard struct {
 	Rules []PodRule
 }
 
-// PodRule is a rule as other nodes apply it. It has no IPSets, and is Public if it admits every pod.
+// PodRule is a rule as other nodes apply it. It has no IPSets, Scope, Rate or Reject, and is Public if it admits every pod.
 type PodRule struct {
 	Rule
 	// Nodes holds the addresses of the nodes on which the rule applies, and Admitted the pods that it allows there.
@@ -36,14 +36,11 @@ func (g *PodGuard) Judge(f PodFlow) Verdict {
 	if i < 0 || !g.Pods.Contains(f.Source) {
 		return Verdict{Action: Pass}
 	}
-	switch rule := &g.Rules[i]; {
-	case rule.Public || rule.Admitted.Contains(f.Source):
+	rule := &g.Rules[i]
+	if rule.Public || rule.Admitted.Contains(f.Source) {
 		return Verdict{Action: Pass, Rule: &rule.Rule}
-	case rule.Mode == Audit:
-		return Verdict{Action: Audited, Rule: &rule.Rule}
-	default:
-		return Verdict{Action: Drop, Rule: &rule.Rule}
 	}
+	return Verdict{Action: rule.refusal(), Rule: &rule.Rule}
 }
 
 // Refuses reports whether the named rule drops or audits what the pod sends.

@@ -42,10 +42,18 @@ func (c *compiler) guardPods(ofProfiles []*claim) (g PodGuard) {
 	for _, cl := range ofProfiles {
 		rules = append(rules, pc.podRule(cl.spec, cl.Ports))
 	}
+	if spec := c.policy.Default; spec != nil && c.admitsANode(spec, pc.nodes) {
+		rules = append(rules, pc.podRule(spec, spec.Ports))
+	}
 	if g.Rules = withoutIdle(rules); len(g.Rules) > 0 {
 		g.Pods = pc.pods
 	}
 	return g
+}
+
+// admitsANode reports whether a pod could gain by passing for its node.
+func (c *compiler) admitsANode(spec *RuleSpec, nodes addrset.Set) bool {
+	return slices.ContainsFunc(c.zones.named(spec).parts, func(p part) bool { return !nodes.Intersect(p.Members).IsEmpty() })
 }
 
 // apiServerRule is for a policy that keeps the API server for nodes, and works because pods are masqueraded.
@@ -62,7 +70,7 @@ func (c *podCompiler) apiServerRule() PodRule {
 
 func (c *podCompiler) podRule(spec *RuleSpec, ports PortSet) PodRule {
 	r := PodRule{Rule: ruleOf(spec), Nodes: c.nodes}
-	r.Ports = ports
+	r.Ports, r.Scope, r.Rate, r.Reject = ports, Scope{}, Rate{}, false
 	// The private ranges are for joining machines, and the sender cannot know where `via` holds.
 	allowed := c.zones.named(spec)
 	for _, p := range allowed.parts {
@@ -74,8 +82,15 @@ func (c *podCompiler) podRule(spec *RuleSpec, ports PortSet) PodRule {
 	if len(allowed.missing) > 0 && r.Enforces() {
 		r.Mode, r.AuditReason = Audit, notKnownYet(allowed.missing)
 	}
+	if len(spec.Via) > 0 && !r.Public {
+		r.Public, r.Admitted, r.Mode, r.AuditReason = true, addrset.Set{}, spec.Mode, ""
+		c.Warnf(spec.At, "pods pass for their node on %s, since their node cannot know where the `via` of the rule %q holds: use `to` instead", spec.Ports, spec.Name)
+	}
 	if spec.OnNodes != nil {
 		c.limitToSelected(&r, spec)
+	}
+	if !spec.To.IsEmpty() {
+		r.Nodes = r.Nodes.Intersect(spec.To)
 	}
 	if c.policy.Mode == Audit {
 		r.Mode, r.AuditReason = Audit, ""

@@ -24,7 +24,13 @@ type Policy struct {
 	// Kubernetes is set if the API adds members to the zones.
 	Kubernetes bool
 	// GuardPods is set, only with Kubernetes, if this node judges what its pods send to other nodes.
-	GuardPods    bool
+	GuardPods bool
+	// LoadBalancers is set, only with Kubernetes, if the Services' addresses are added to Addresses.
+	LoadBalancers bool
+	// NodePorts is the TCP part of what `nodeports` stands for.
+	NodePorts PortRange
+	// Addresses holds destinations that count as this node's although no interface has them.
+	Addresses    addrset.Set
 	HealthChecks []HealthCheck
 	// Files holds the resolved paths of the other files that it names.
 	Files []string
@@ -37,6 +43,8 @@ type Policy struct {
 	Zones             map[string]*ZoneSpec
 	// Rules holds the file's own rules, then those of its profiles in their order of precedence.
 	Rules []*RuleSpec
+	// Default is nil if what no rule names passes. Block is nil or, under Allow, holds whom it drops.
+	Default, Block *RuleSpec
 
 	derived *derivedSets
 }
@@ -86,6 +94,11 @@ type RuleSpec struct {
 	Profile string
 	Mode    Mode
 	Ports   PortSet
+	// NamedAlone holds the EssentialPorts that the rule names outside a range.
+	NamedAlone PortSet
+	Scope
+	Rate   Rate
+	Reject bool
 	// Allow is the allow list as written; Public, Zones and Inline are what it means.
 	Allow  []string
 	Public bool
@@ -101,6 +114,11 @@ type RuleSpec struct {
 type ZoneRef struct {
 	Name string
 	At   Position
+}
+
+// specs returns all that names zones: the rules, Default and Block.
+func (p *Policy) specs() []*RuleSpec {
+	return slices.DeleteFunc(append(slices.Clone(p.Rules), p.Default, p.Block), func(ru *RuleSpec) bool { return ru == nil })
 }
 
 // NodeSelectors returns the keys of Facts.FromNodes, sorted: the zones' fromNodes selectors and,

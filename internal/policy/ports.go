@@ -3,13 +3,23 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"portguard/internal/wording"
 )
 
-// Protocol is an IP protocol number.
-type Protocol uint8
+// Protocol is an IP protocol number, or stands for ping.
+type Protocol uint16
+
+// The protocols without ports that have a meaning here. An echo request counts as Ping4 or Ping6, not as ICMP or ICMPv6.
+const (
+	ICMP   Protocol = 1
+	IGMP   Protocol = 2
+	ICMPv6 Protocol = 58
+	Ping4  Protocol = 256
+	Ping6  Protocol = 257
+)
 
 // The protocols that have ports.
 const (
@@ -29,8 +39,10 @@ func (p Protocol) String() string {
 		return "udp"
 	case SCTP:
 		return "sctp"
+	case Ping4, Ping6:
+		return "ping"
 	}
-	return fmt.Sprintf("ip-proto-%d", uint8(p))
+	return fmt.Sprintf("ip-proto-%d", uint16(p))
 }
 
 // PortRange is a run of ports that includes both ends. For a protocol without ports, both are zero.
@@ -106,6 +118,44 @@ nextRange:
 // Intersect returns the ports that are in both sets.
 func (s PortSet) Intersect(other PortSet) PortSet { return s.Without(s.Without(other)) }
 
-func (s PortSet) String() string {
-	return wording.Enumerate(wording.Strings(s), "and")
+// Contains reports whether the set names the port.
+func (s PortSet) Contains(protocol Protocol, port uint16) bool {
+	return slices.ContainsFunc(s, func(r PortRange) bool { return r.Contains(protocol, port) })
 }
+
+// Texts spells the ranges as a policy file does. What only `default` can hold is summed up.
+func (s PortSet) Texts() []string {
+	if slices.Equal(s, everyPort) {
+		return []string{"everything"}
+	}
+	texts, isRest := []string{}, s.Contains(ICMPv6, 0)
+	for _, r := range s {
+		implied := r.Protocol == Ping4 && s.Contains(ICMP, 0) || isRest && !r.Protocol.HasPorts()
+		if text := r.String(); !implied && (len(texts) == 0 || texts[len(texts)-1] != text) {
+			texts = append(texts, text)
+		}
+	}
+	if isRest {
+		texts = append(texts, "other protocols")
+	}
+	return texts
+}
+
+func (s PortSet) String() string { return wording.Enumerate(s.Texts(), "and") }
+
+// Ping is what the name `ping` stands for.
+var Ping = PortSet{{Protocol: Ping4}, {Protocol: Ping6}}
+
+// DefaultPorts is what `default` decides unless a rule names it: everything but ping.
+var DefaultPorts = everyPort.Without(Ping)
+
+var everyPort = func() (all PortSet) {
+	for protocol := range Ping6 + 1 {
+		ports := PortRange{Protocol: protocol}
+		if protocol.HasPorts() {
+			ports.Last = math.MaxUint16
+		}
+		all = append(all, ports)
+	}
+	return all
+}()

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"sort"
-	"strings"
 	"sync"
 
 	"portguard/internal/addrset"
@@ -222,10 +221,7 @@ func commonVia(a, b []string) ([]string, bool) {
 // patternsWithin returns the patterns that match no more than one of the wider ones does.
 func patternsWithin(patterns, wider []string) []string {
 	return slices.DeleteFunc(slices.Clone(patterns), func(pattern string) bool {
-		return !slices.ContainsFunc(wider, func(wide string) bool {
-			prefix, wild := strings.CutSuffix(wide, "*")
-			return pattern == wide || wild && strings.HasPrefix(pattern, prefix)
-		})
+		return !MatchesVia(wider, pattern)
 	})
 }
 

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"path"
 	"slices"
-	"strings"
 
 	"portguard/internal/addrset"
 )
@@ -54,9 +53,18 @@ type Ruleset struct {
 	Fallback Fallback
 	// Interfaces holds path.Match patterns for where the fast path attaches; empty means the default.
 	Interfaces []string
-	// IPSets holds what the rules allow. Each is used by at least one rule.
+	// Addresses holds destinations that count as this node's although no interface has them.
+	Addresses addrset.Set
+	// IPSets holds what Cluster, Block and the rules index.
 	IPSets []IPSet
-	// Rules holds the rules that apply on this node, in order.
+	// NamedAlone holds the EssentialPorts that rules have taken.
+	NamedAlone PortSet
+	// Cluster indexes the members of that zone, to whom neither Block nor a ban applies.
+	Cluster []int
+	// Block is nil unless the policy has `block`. Its IPSets and Allow hold whom it drops, not whom it admits.
+	// It has IPSets only in the Ruleset's own Mode.
+	Block *Rule
+	// Rules holds the rules that apply on this node, in order. DefaultRule, if there is one, is the last.
 	Rules []Rule
 	// PodGuard judges what pods send through this node to other nodes. Only the fallback enforces it.
 	PodGuard PodGuard
@@ -95,10 +103,7 @@ type IPSet struct {
 
 // CountsOn reports whether the members count on the named interface.
 func (s *IPSet) CountsOn(iface string) bool {
-	return len(s.Via) == 0 || slices.ContainsFunc(s.Via, func(pattern string) bool {
-		prefix, wild := strings.CutSuffix(pattern, "*")
-		return iface == pattern || wild && strings.HasPrefix(iface, prefix)
-	})
+	return len(s.Via) == 0 || MatchesVia(s.Via, iface)
 }
 
 // Rule names ports and who may reach them.
@@ -107,13 +112,18 @@ type Rule struct {
 	Name string
 	// Mode is Enforce or Audit, with the policy's own mode already applied.
 	Mode Mode
-	// Ports holds only what this rule decides: what an earlier rule names is taken out,
-	// so no two rules overlap. The ranges are sorted and disjoint, and there may be none.
-	Ports []PortRange
+	// Ports holds what the rule names, less what an earlier rule with no Scope names. So a port is in
+	// some rules with a Scope, and then in at most one without. There may be none.
+	Ports PortSet
+	Scope
 	// Public is set when the rule allows every source on every interface.
 	Public bool
 	// IPSets indexes Ruleset.IPSets. One match lets a packet pass.
 	IPSets []int
+	// Rate bounds what the rule lets pass. The excess is dropped in silence, or audited.
+	Rate Rate
+	// Reject is set if a source that the rule does not allow is told so.
+	Reject bool
 
 	// Allow is the rule's allow list as written.
 	Allow []string
@@ -130,8 +140,16 @@ type Rule struct {
 // RuleID stands for a rule in the kernel's counters and events. It depends on the name alone, so counts last.
 type RuleID uint64
 
-// HiddenPorts is the name under which packets that hide their ports are counted. No rule may have it.
-const HiddenPorts = "(hidden-ports)"
+// The names under which packets are counted that no rule of the file decides.
+const (
+	HiddenPorts = "(hidden-ports)"
+	DefaultRule = "(default)"
+	BlockedRule = "(blocked)"
+	BannedRule  = "(banned)"
+)
+
+// ReservedNames holds the names that no rule may have.
+var ReservedNames = []string{HiddenPorts, DefaultRule, BlockedRule, BannedRule}
 
 // IDOf returns the ID of the rule with that name.
 func IDOf(name string) RuleID {
@@ -143,19 +161,37 @@ func IDOf(name string) RuleID {
 func (r *Rule) ID() RuleID { return IDOf(r.Name) }
 
 // Names reports whether the port is among the rule's.
-func (r *Rule) Names(protocol Protocol, port uint16) bool {
-	return slices.ContainsFunc(r.Ports, func(ports PortRange) bool { return ports.Contains(protocol, port) })
-}
+func (r *Rule) Names(protocol Protocol, port uint16) bool { return r.Ports.Contains(protocol, port) }
 
-// Guards reports whether the rule can drop or audit anything.
+// Limits reports whether the rule can drop or audit a source for its rate.
+func (r *Rule) Limits() bool { return r.Rate != Rate{} && len(r.Ports) > 0 }
+
+// Guards reports whether the rule can drop or audit a source for who it is.
 func (r *Rule) Guards() bool { return !r.Public && len(r.Ports) > 0 }
 
-// Enforces reports whether the rule can drop anything.
+// Enforces reports whether the rule can drop a source for who it is.
 func (r *Rule) Enforces() bool { return r.Mode == Enforce && r.Guards() }
 
 // Audits reports whether any rule can audit a packet.
 func (rs *Ruleset) Audits() bool {
-	return slices.ContainsFunc(rs.Rules, func(r Rule) bool { return r.Guards() && !r.Enforces() })
+	return rs.Mode == Audit || slices.ContainsFunc(rs.Rules, func(r Rule) bool { return (r.Guards() || r.Limits()) && r.Mode == Audit })
+}
+
+// Default returns the rule that decides what no other names, or nil if that passes.
+func (rs *Ruleset) Default() *Rule {
+	if last := len(rs.Rules) - 1; last >= 0 && rs.Rules[last].Name == DefaultRule {
+		return &rs.Rules[last]
+	}
+	return nil
+}
+
+func (rs *Ruleset) guardsNothing() bool { return rs == nil || rs.Mode == Disabled }
+
+func (rs *Ruleset) rules() []Rule {
+	if rs.guardsNothing() {
+		return nil
+	}
+	return rs.Rules
 }
 
 // NamesInterface reports whether a pattern in Interfaces matches the name.
@@ -166,7 +202,7 @@ func (rs *Ruleset) NamesInterface(name string) bool {
 	})
 }
 
-// Counted returns the rules under which packets are counted: Rules, and then those that judge only pods here.
+// Counted returns the rules under which packets are counted: Rules, those that judge only pods here, and Block.
 func (rs *Ruleset) Counted() []Rule {
 	counted := slices.Clone(rs.Rules)
 	for _, r := range rs.PodGuard.Rules {
@@ -174,18 +210,21 @@ func (rs *Ruleset) Counted() []Rule {
 			counted = append(counted, r.Rule)
 		}
 	}
+	if rs.Block != nil {
+		counted = append(counted, *rs.Block)
+	}
 	return counted
 }
 
 // WantsMembers reports whether any rule gives way because Kubernetes has not answered.
 func (rs *Ruleset) WantsMembers() bool {
-	return slices.ContainsFunc(rs.Rules, func(r Rule) bool { return r.AuditReason != "" }) ||
+	return slices.ContainsFunc(rs.Counted(), func(r Rule) bool { return r.AuditReason != "" }) ||
 		slices.ContainsFunc(rs.PodGuard.Rules, func(r PodRule) bool { return r.AuditReason != "" })
 }
 
-// RuleNames maps the ID of every rule that is counted, and of HiddenPorts, to its name.
+// RuleNames maps the ID of every rule that is counted, and of HiddenPorts and BannedRule, to its name.
 func (rs *Ruleset) RuleNames() map[RuleID]string {
-	names := map[RuleID]string{IDOf(HiddenPorts): HiddenPorts}
+	names := map[RuleID]string{IDOf(HiddenPorts): HiddenPorts, IDOf(BannedRule): BannedRule}
 	for _, rule := range rs.Counted() {
 		names[rule.ID()] = rule.Name
 	}
@@ -200,7 +239,14 @@ func (rs *Ruleset) Digest() string {
 	}
 	for _, rule := range rs.Rules {
 		text = fmt.Appendf(text, "rule %q %s %d %t %d\n", rule.Name, rule.Mode, rule.Ports, rule.Public, rule.IPSets)
+		if rule.Scoped() || rule.Limits() || rule.Reject {
+			text = fmt.Appendf(text, "with %q %q %t\n", rule.Where(), rule.Rate, rule.Reject)
+		}
 	}
+	if rs.Block != nil {
+		text = fmt.Appendf(text, "block %s %d\n", rs.Block.Mode, rs.Block.IPSets)
+	}
+	text = fmt.Appendf(text, "cluster %d alone %d addresses %x\n", rs.Cluster, rs.NamedAlone, rs.Addresses.Digest())
 	for _, rule := range rs.PodGuard.Rules {
 		text = fmt.Appendf(text, "pods %q %s %d %t %x %x %x\n", rule.Name, rule.Mode, rule.Ports, rule.Public,
 			rs.PodGuard.Pods.Digest(), rule.Nodes.Digest(), rule.Admitted.Digest())

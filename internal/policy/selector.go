@@ -7,8 +7,11 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// appliesWherever reports whether the rule is sure to apply on every node on which other does.
+// appliesWherever reports whether the rule is sure to apply on every node, and to every packet, to which other does.
 func (ru *RuleSpec) appliesWherever(other *RuleSpec) bool {
+	if !ru.covers(other.Scope) {
+		return false
+	}
 	if ru.OnNodes == nil || other.OnNodes == nil {
 		return ru.OnNodes == nil
 	}

@@ -16,7 +16,8 @@ func (f *Findings) adviseOnShadows(zones *resolver, ru *RuleSpec, earlier, later
 		}
 	}
 	for _, other := range later {
-		if taken := left.Intersect(other.Ports); len(taken) > 0 && !ru.excludes(other) {
+		// A rule with a scope above a wider one is how an exception is written.
+		if taken := left.Intersect(ru.portsBeside(other.NamedAlone)).Intersect(other.Ports); len(taken) > 0 && !ru.excludes(other) && ru.covers(other.Scope) {
 			f.warnOfTaking(zones, ru, other, taken)
 			if other.appliesWherever(ru) {
 				left = left.Without(taken)

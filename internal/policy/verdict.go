@@ -7,9 +7,14 @@ import (
 
 // Packet is what a verdict depends on, for a packet addressed to this node that is not a reply.
 type Packet struct {
-	Source   netip.Addr
-	Protocol Protocol
-	Port     uint16
+	Source netip.Addr
+	// Destination is the address before DNAT. If it is not set, no rule with `to` applies.
+	Destination netip.Addr
+	Protocol    Protocol
+	// Port is the destination port, or the type of an ICMP message.
+	Port, SourcePort uint16
+	// Banned is set if a ban holds Source.
+	Banned bool
 	// Interface is where IP receives the packet. If it is empty, no zone with `via` counts.
 	Interface string
 	// Parent names the device under Interface, if that is a macvlan or ipvlan, and VRF the VRF that it is in.
@@ -38,51 +43,72 @@ type Verdict struct {
 	// Rule is the rule that decided, or nil if none names the port.
 	// For hidden ports it is the first enforced rule that does not allow the source.
 	Rule *Rule
-	// IPSet is what let the packet pass, or nil.
+	// IPSet is what let the packet pass or had it blocked, or nil.
 	IPSet *IPSet
+	// Essential is what let the packet pass although a rule, `block` or a ban would not have, or nil.
+	Essential *Essential
 }
 
 // Loopback is the interface on which nothing is guarded.
 const Loopback = "lo"
 
-// Judge is the reference verdict, against which both kernel layers are tested.
+// Judge is the reference verdict, against which both kernel layers are tested. It leaves out what a Rate does
+// to a packet that passes, and a rejected packet counts as dropped.
 func (rs *Ruleset) Judge(p Packet) Verdict {
 	if rs.Mode == Disabled || p.Interface == Loopback {
 		return Verdict{Action: Pass}
 	}
+	verdict := rs.judgeSource(p)
+	if verdict.Action == Pass && (verdict.Rule == nil || !verdict.Rule.Limits()) || p.PortsHidden {
+		return verdict
+	}
+	if essential := rs.essentialFor(p); essential != nil {
+		return Verdict{Action: Pass, Essential: essential}
+	}
+	return verdict
+}
+
+func (rs *Ruleset) judgeSource(p Packet) Verdict {
+	if rule, set := rs.barring(p); rule != nil {
+		return Verdict{Action: rule.refusal(), Rule: rule, IPSet: set}
+	}
 	if p.PortsHidden {
 		for i := range rs.Rules {
-			if rule := &rs.Rules[i]; rule.Enforces() && rs.admitting(rule, p) == nil {
+			if rule := &rs.Rules[i]; rule.Enforces() && rs.firstHolding(rule.IPSets, p) == nil {
 				return Verdict{Action: Drop, Rule: rule}
 			}
 		}
 		return Verdict{Action: Pass}
 	}
-	rule := rs.RuleFor(p.Protocol, p.Port)
+	rule := rs.RuleFor(p)
 	if rule == nil || rule.Public {
 		return Verdict{Action: Pass, Rule: rule}
 	}
-	if source := rs.admitting(rule, p); source != nil {
+	if source := rs.firstHolding(rule.IPSets, p); source != nil {
 		return Verdict{Action: Pass, Rule: rule, IPSet: source}
 	}
-	if rule.Mode == Audit {
-		return Verdict{Action: Audited, Rule: rule}
-	}
-	return Verdict{Action: Drop, Rule: rule}
+	return Verdict{Action: rule.refusal(), Rule: rule}
 }
 
-// RuleFor returns the rule that decides a port, or nil.
-func (rs *Ruleset) RuleFor(protocol Protocol, port uint16) *Rule {
+func (r *Rule) refusal() Action {
+	if r.Mode == Audit {
+		return Audited
+	}
+	return Drop
+}
+
+// RuleFor returns the rule that decides a packet's port, at its destination and on its interface, or nil.
+func (rs *Ruleset) RuleFor(p Packet) *Rule {
 	for i := range rs.Rules {
-		if rs.Rules[i].Names(protocol, port) {
+		if rs.Rules[i].Names(p.Protocol, p.Port) && rs.Rules[i].Holds(p) {
 			return &rs.Rules[i]
 		}
 	}
 	return nil
 }
 
-func (rs *Ruleset) admitting(rule *Rule, p Packet) *IPSet {
-	for _, i := range rule.IPSets {
+func (rs *Ruleset) firstHolding(sets []int, p Packet) *IPSet {
+	for _, i := range sets {
 		if set := &rs.IPSets[i]; set.countsFor(p) && set.Members.Contains(p.Source) {
 			return set
 		}
@@ -94,5 +120,9 @@ func (s *IPSet) countsFor(p Packet) bool {
 	if len(s.Via) == 0 {
 		return !p.Forged
 	}
-	return slices.ContainsFunc([]string{p.Interface, p.Parent, p.VRF}, func(name string) bool { return name != "" && s.CountsOn(name) })
+	return p.arrivesVia(s.Via)
+}
+
+func (p Packet) arrivesVia(patterns []string) bool {
+	return slices.ContainsFunc([]string{p.Interface, p.Parent, p.VRF}, func(name string) bool { return name != "" && MatchesVia(patterns, name) })
 }

@@ -6,6 +6,8 @@ import (
 	"encoding/hex"
 	"net/netip"
 	"path/filepath"
+	"slices"
+	"time"
 
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
@@ -22,6 +24,10 @@ type storedRuleset struct {
 	Interfaces []string         `json:"interfaces,omitempty"`
 	IPSets     []storedSet      `json:"ipSets,omitempty"`
 	Rules      []storedRule     `json:"rules,omitempty"`
+	Addresses  *storedSet       `json:"addresses,omitempty"`
+	NamedAlone storedPorts      `json:"namedAlone,omitempty"`
+	Cluster    []int            `json:"cluster,omitempty"`
+	Block      *storedRule      `json:"block,omitempty"`
 	PodGuard   *storedPodGuard  `json:"podGuard,omitempty"`
 	Elsewhere  []storedRule     `json:"elsewhere,omitempty"`
 	Warnings   []policy.Problem `json:"warnings,omitempty"`
@@ -39,10 +45,12 @@ type storedSet struct {
 }
 
 type storedRule struct {
-	Name string      `json:"name"`
-	Mode policy.Mode `json:"mode"`
-	// Ports holds the protocol, the first port and the last of each range.
-	Ports       [][3]uint16 `json:"ports,omitempty"`
+	Name        string      `json:"name"`
+	Mode        policy.Mode `json:"mode"`
+	Ports       storedPorts `json:"ports,omitempty"`
+	Scope       storedScope `json:"scope,omitzero"`
+	Rate        storedRate  `json:"rate,omitzero"`
+	Reject      bool        `json:"reject,omitempty"`
 	Public      bool        `json:"public,omitempty"`
 	IPSets      []int       `json:"ipSets,omitempty"`
 	Allow       []string    `json:"allow,omitempty"`
@@ -50,6 +58,33 @@ type storedRule struct {
 	OnNodes     string      `json:"onNodes,omitempty"`
 	AuditReason string      `json:"auditReason,omitempty"`
 	Description string      `json:"description,omitempty"`
+}
+
+type storedScope struct {
+	To  []netip.Prefix `json:"to,omitempty"`
+	Via []string       `json:"via,omitempty"`
+}
+
+type storedRate struct {
+	Count uint32        `json:"count"`
+	Per   time.Duration `json:"perNanoseconds"`
+}
+
+// storedPorts holds the protocol, the first port and the last of each range.
+type storedPorts [][3]uint16
+
+func storePorts(ports policy.PortSet) (stored storedPorts) {
+	for _, r := range ports {
+		stored = append(stored, [3]uint16{uint16(r.Protocol), r.First, r.Last})
+	}
+	return stored
+}
+
+func (stored storedPorts) load() (ports policy.PortSet) {
+	for _, r := range stored {
+		ports = append(ports, policy.PortRange{Protocol: policy.Protocol(r[0]), First: r[1], Last: r[2]})
+	}
+	return ports
 }
 
 type storedPodGuard struct {
@@ -66,7 +101,13 @@ type storedPodRule struct {
 func (f files) store(rs *policy.Ruleset) *storedRuleset {
 	out := &storedRuleset{
 		Mode: rs.Mode, FastPath: rs.FastPath, Fallback: rs.Fallback, Interfaces: rs.Interfaces,
-		Warnings: rs.Warnings, Waiting: rs.Waiting, Hints: rs.Hints,
+		Warnings: rs.Warnings, Waiting: rs.Waiting, Hints: rs.Hints, NamedAlone: storePorts(rs.NamedAlone), Cluster: rs.Cluster,
+	}
+	if !rs.Addresses.IsEmpty() {
+		out.Addresses = new(f.storeSet(rs.Addresses))
+	}
+	if rs.Block != nil {
+		out.Block = new(storeRule(*rs.Block))
 	}
 	for _, set := range rs.IPSets {
 		stored := f.storeSet(set.Members)
@@ -99,22 +140,27 @@ func (f files) storeSet(members addrset.Set) storedSet {
 }
 
 func storeRule(r policy.Rule) storedRule {
-	stored := storedRule{r.Name, r.Mode, nil, r.Public, r.IPSets, r.Allow, r.Profile, r.OnNodes, r.AuditReason, r.Description}
-	for _, ports := range r.Ports {
-		stored.Ports = append(stored.Ports, [3]uint16{uint16(ports.Protocol), ports.First, ports.Last})
+	return storedRule{
+		r.Name, r.Mode, storePorts(r.Ports), storedScope{slices.Collect(r.To.Prefixes()), r.Via}, storedRate(r.Rate), r.Reject,
+		r.Public, r.IPSets, r.Allow, r.Profile, r.OnNodes, r.AuditReason, r.Description,
 	}
-	return stored
 }
 
 func (s *Store) loadRuleset(in *storedRuleset) (_ *policy.Ruleset, failure error) {
 	rs := &policy.Ruleset{
 		Mode: in.Mode, FastPath: in.FastPath, Fallback: in.Fallback, Interfaces: in.Interfaces,
-		Warnings: in.Warnings, Waiting: in.Waiting, Hints: in.Hints,
+		Warnings: in.Warnings, Waiting: in.Waiting, Hints: in.Hints, NamedAlone: in.NamedAlone.load(), Cluster: in.Cluster,
 	}
 	load := func(set storedSet) addrset.Set {
 		members, err := s.loadSet(set)
 		failure = cmp.Or(failure, err)
 		return members
+	}
+	if in.Addresses != nil {
+		rs.Addresses = load(*in.Addresses)
+	}
+	if in.Block != nil {
+		rs.Block = new(in.Block.load())
 	}
 	for _, set := range in.IPSets {
 		rs.IPSets = append(rs.IPSets, policy.IPSet{Name: set.Name, Zone: set.Zone, Via: set.Via, Members: load(set)})
@@ -140,10 +186,11 @@ func (s *Store) loadRuleset(in *storedRuleset) (_ *policy.Ruleset, failure error
 func (r storedRule) load() policy.Rule {
 	rule := policy.Rule{
 		Name: r.Name, Mode: r.Mode, Public: r.Public, IPSets: r.IPSets, Allow: r.Allow, Profile: r.Profile, OnNodes: r.OnNodes, AuditReason: r.AuditReason,
-		Description: r.Description,
+		Description: r.Description, Ports: r.Ports.load(), Scope: policy.Scope{Via: r.Scope.Via}, Reject: r.Reject,
+		Rate: policy.Rate(r.Rate),
 	}
-	for _, ports := range r.Ports {
-		rule.Ports = append(rule.Ports, policy.PortRange{Protocol: policy.Protocol(ports[0]), First: ports[1], Last: ports[2]})
+	if len(r.Scope.To) > 0 {
+		rule.To = addrset.Of(r.Scope.To...)
 	}
 	return rule
 }

@@ -92,6 +92,7 @@ func TestEveryFieldOfARulesetIsStored(t *testing.T) {
 	for live, stored := range map[reflect.Type]reflect.Type{
 		reflect.TypeFor[policy.Ruleset]():  reflect.TypeFor[storedRuleset](),
 		reflect.TypeFor[policy.Rule]():     reflect.TypeFor[storedRule](),
+		reflect.TypeFor[policy.Scope]():    reflect.TypeFor[storedScope](),
 		reflect.TypeFor[policy.PodGuard](): reflect.TypeFor[storedPodGuard](),
 		reflect.TypeFor[policy.PodRule]():  reflect.TypeFor[storedPodRule](),
 		reflect.TypeFor[policy.IPSet]():    reflect.TypeFor[storedSet](),

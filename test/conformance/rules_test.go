@@ -245,7 +245,7 @@ profiles: [kubernetes]
 	withFrames(t, func(n *node, eth0 *wire) {
 		n.must(n.LocalRoute(v4.spare.String())) // A load balancer's address is local, and on no link.
 		ruleset, checker := n.compile(health), ip("35.191.0.9")
-		guarding := func(port uint16) string { return ruleset.RuleFor(policy.TCP, port).Name }
+		guarding := func(port uint16) string { return ruleset.RuleFor(policy.Packet{Protocol: policy.TCP, Port: port}).Name }
 		var wants []want
 		for _, port := range []uint16{22, 6443, 9345, 22623, 3988, 50001, 30080} { // A joining machine needs these.
 			wants = append(wants, eth0.carries(tcp(v4.outsider, v4.node, port)).passes())

@@ -28,6 +28,26 @@ type Want struct {
 	Flows []host.Flow
 }
 
+// BanChange is a change to the bans that a layer holds. Networks that are banned at one time never overlap,
+// but a single address may lie in one.
+type BanChange struct {
+	// Lift goes first. Lifting what is not banned is no error.
+	Lift []netip.Prefix
+	// Set adds bans, or gives them a new end.
+	Set []policy.Ban
+	// Flows holds flows that this side opened to those who are now banned, as Want.Flows does.
+	Flows []host.Flow
+}
+
+// Bans is the part of a layer that holds bans. They outlast changes of policy, and the kernel ends each by itself.
+// A layer that holds no policy holds no bans, and ignores a change.
+type Bans interface {
+	// ChangeBans rebuilds nothing, and its cost grows with neither the zones nor the other bans.
+	ChangeBans(BanChange) error
+	// Bans returns those that have not ended, to within a second.
+	Bans() ([]policy.Ban, error)
+}
+
 // Reading is what a layer found in the kernel.
 type Reading struct {
 	// Present is set if the kernel holds anything of this layer.
@@ -36,6 +56,8 @@ type Reading struct {
 	Digest string
 	// Drift says how the kernel differs from what is wanted. It is empty if it does not.
 	Drift []string
+	// HoldsBans is set if the layer has been given a ban since its tables were made. It may have ended.
+	HoldsBans bool
 }
 
 // Count is the packets that a rule has dropped and audited.

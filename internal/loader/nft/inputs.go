@@ -33,7 +33,7 @@ func inputsOf(want layer.Want) inputs {
 	in := inputs{ruleset: rs, ipSets: withAliases(rs.IPSets, snapshot), publicLinks: publicLinks(snapshot), inVRF: addressesInVRF(snapshot)}
 	in.bridgeNetfilter = snapshot.BridgeNetfilter
 	for _, service := range snapshot.Forwarded {
-		if r := rs.RuleFor(service.Protocol, service.Port); r != nil && r.Guards() {
+		if r := rs.RuleFor(policy.Packet{Protocol: service.Protocol, Port: service.Port}); r != nil && r.Guards() {
 			in.forwarded = append(in.forwarded, service)
 		}
 	}

@@ -7,6 +7,8 @@ import (
 	"regexp"
 	"strings"
 
+	"go.yaml.in/yaml/v4"
+
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
 	"portguard/internal/wording"
@@ -139,6 +141,18 @@ func (r *reader) addresses(words []word) addrset.Set {
 		addAddress(&r.Findings, &b, w)
 	}
 	return b.Set()
+}
+
+// MaxAddresses bounds the ranges under `addresses`.
+const MaxAddresses = 1024
+
+// destinations reads addresses of the node.
+func (r *reader) destinations(n *yaml.Node, what string, most int) addrset.Set {
+	set := r.addresses(r.words(n, what))
+	if set.Len() > most {
+		r.Failf(r.at(n), "`%s` lists more than the limit of %d addresses and ranges: use CIDRs", what, most)
+	}
+	return set
 }
 
 // countPrefixes reports whether the policy stays within MaxPrefixes with count more.

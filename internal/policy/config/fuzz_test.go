@@ -46,7 +46,11 @@ func checkInvariants(t *testing.T, rs *policy.Ruleset) {
 		if len(decided.Intersect(rule.Ports)) > 0 || !slices.Equal(policy.NewPortSet(rule.Ports), rule.Ports) {
 			t.Errorf("the ports of %q overlap or are not sorted: %v", rule.Name, rule.Ports)
 		}
-		decided = policy.NewPortSet(decided, rule.Ports)
+		if !rule.Scoped() {
+			decided = policy.NewPortSet(decided, rule.Ports)
+		}
+	}
+	for _, rule := range append(rs.Counted(), policy.Rule{IPSets: rs.Cluster}) {
 		for _, i := range rule.IPSets {
 			used[rs.IPSets[i].Name] = true
 		}
@@ -56,7 +60,7 @@ func checkInvariants(t *testing.T, rs *policy.Ruleset) {
 			t.Errorf("the ports of %q for pods are none, or not sorted: %v", rule.Name, rule.Ports)
 		}
 	}
-	if len(used) != len(rs.IPSets) || len(rs.RuleNames()) != len(rs.Counted())+1 {
+	if len(used) != len(rs.IPSets) || len(rs.RuleNames()) != len(rs.Counted())+2 {
 		t.Errorf("an IP set is unused, or a name is repeated: %+v", rs)
 	}
 }

@@ -110,5 +110,5 @@ func (r *reader) matches(w word) (paths []string) {
 func (r *reader) included(path string, text []byte) map[string]*yaml.Node {
 	defer func(main string) { r.path = main }(r.path)
 	r.path = path
-	return r.fields(r.document(text, true), "an included file", "zones", "rules", "profiles", "healthChecks")
+	return r.fields(r.document(text, true), "an included file", "zones", "rules", "profiles", "block", "healthChecks")
 }

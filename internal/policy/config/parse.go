@@ -29,7 +29,7 @@ func (r *reader) topLevel(text []byte) (map[string]*yaml.Node, policy.Position) 
 		}
 	}
 	fields := r.fields(root, "a policy", "version", "mode", "fastPath", "fallback", "interfaces", "labels",
-		"zones", "rules", "profiles", "kubernetes", "healthChecks", "include")
+		"zones", "rules", "profiles", "kubernetes", "healthChecks", "include", "default", "block", "addresses")
 	if root.Kind != yaml.MappingNode {
 		return nil, policy.Position{}
 	}
@@ -60,31 +60,20 @@ func (r *reader) read(text []byte) (*policy.Policy, error) {
 	if n := fields["fallback"]; n != nil {
 		p.FallbackAt = r.at(n)
 	}
-	p.Kubernetes, p.GuardPods = r.kubernetes(fields["kubernetes"])
+	r.kubernetes(p, fields["kubernetes"])
+	p.Default, p.Addresses = r.defaultRule(fields["default"]), r.destinations(fields["addresses"], "addresses", MaxAddresses)
 	parts := r.withIncludes(fields, len(text))
 	var profiles []word
 	r.each(parts, "zones", func(n *yaml.Node) { r.addZones(p, n) })
 	r.each(parts, "rules", func(n *yaml.Node) { p.Rules = append(p.Rules, r.rules(n, len(p.Rules))...) })
 	r.each(parts, "profiles", func(n *yaml.Node) { profiles = append(profiles, r.words(n, "profiles")...) })
 	p.Rules, p.HealthChecks = append(p.Rules, r.profileRules(profiles)...), r.healthChecks(parts)
+	p.Block = r.block(parts)
 	p.Files, p.Prefixes = r.files.paths, r.prefixes
 	if err := p.Check(&r.Findings); err != nil {
 		return nil, err
 	}
 	return p, nil
-}
-
-func (r *reader) kubernetes(n *yaml.Node) (enabled, guardPods bool) {
-	if isNull(n) {
-		return false, false
-	}
-	fields := map[string]*yaml.Node{"enabled": n}
-	if n.Kind != yaml.ScalarNode {
-		fields = r.fields(n, "kubernetes", "enabled", "guardPods", "nodePorts")
-	}
-	r.nodePorts = value(r, fields["nodePorts"], "nodePorts", policy.PortRange{}, parseNodePorts)
-	enabled = value(r, fields["enabled"], "enabled", false, parseBool)
-	return enabled, value(r, fields["guardPods"], "guardPods", true, parseBool) && enabled
 }
 
 func (r *reader) interfaces(n *yaml.Node, what string, check func(string) error) []string {

@@ -28,6 +28,9 @@ func parsePortEntry(text string, nodePorts policy.PortRange) (policy.PortSet, er
 	if err != nil {
 		return nil, fmt.Errorf("bad port %s: %w", wording.Quote(text), err)
 	}
+	if ports.Protocol == policy.ICMP {
+		return policy.PortSet{ports, {Protocol: policy.Ping4}}, nil
+	}
 	return policy.PortSet{ports}, nil
 }
 
@@ -87,8 +90,8 @@ func parseWholeProtocol(text string) (policy.PortRange, error) {
 	switch protocol {
 	case policy.TCP, policy.UDP, policy.SCTP:
 		return policy.PortRange{}, fmt.Errorf("that is %s, which has ports: write 1-65535/%[1]s for all of them", protocol)
-	case 58:
-		return policy.PortRange{}, errors.New("that is ICMPv6, without which IPv6 stops working: remove it")
+	case policy.ICMPv6:
+		return policy.PortRange{}, errors.New("that is ICMPv6, without which IPv6 stops working: remove it, or name ping")
 	case 0, 43, 44, 60:
 		return policy.PortRange{}, errors.New("that is an IPv6 extension header, not a protocol: name the protocol behind it")
 	}
