@@ -7,23 +7,17 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/tools/leaderelection"
 
 	"portguard/internal/members"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy/config"
 )
 
-// The timing of the election, which is that of Kubernetes' own controllers.
-const (
-	leaseDuration = 15 * time.Second
-	renewDeadline = 10 * time.Second
-	retryPeriod   = 2 * time.Second
-)
+// requestTime is the API server's own limit on a request.
+const requestTime = time.Minute
 
 // Options sets up the controller.
 type Options struct {
@@ -45,13 +39,14 @@ func Run(ctx context.Context, options Options) (err error) {
 		return fmt.Errorf("no way to reach the Kubernetes API: %w; set --kubeconfig, or run in a pod with a service account token", err)
 	}
 	settings.QPS = -1 // the publisher paces itself
+	settings.Timeout = requestTime
 	core, err := corev1client.NewForConfig(settings)
 	if err != nil {
 		return err
 	}
 	// On the host's network two replicas can have one host name.
 	host, _ := os.Hostname()
-	lock, err := newLease(*settings, options.Kube.Namespace, options.Kube.Publication, host+"_"+rand.Text())
+	lock, err := newLease(settings, options.Kube.Namespace, options.Kube.Publication, host+"_"+rand.Text())
 	if err != nil {
 		return err
 	}
@@ -60,28 +55,11 @@ func Run(ctx context.Context, options Options) (err error) {
 	ctx = kube.RouteKlog(ctx, log)
 	options.Kube.Wake, options.Kube.Publishing = members.NewSignal(), true
 	files := members.FollowFiles(ctx, options.Source, options.Kube.Wake, log)
-	var term sync.Mutex // a term's work may outlast the term
-	election := leaderelection.LeaderElectionConfig{
-		Lock: lock, LeaseDuration: leaseDuration, RenewDeadline: renewDeadline, RetryPeriod: retryPeriod, ReleaseOnCancel: true,
-		Callbacks: leaderelection.LeaderCallbacks{
-			OnStartedLeading: func(ctx context.Context) {
-				term.Lock()
-				defer term.Unlock()
-				log.Info("leading", "identity", lock.Identity())
-				if err := newPublisher(options.Kube, files, core.ConfigMaps(options.Kube.Namespace), lock).run(ctx); err != nil {
-					log.Error("cannot follow the cluster", "error", err)
-				}
-				log.Info("no longer leading")
-			},
-			OnStoppedLeading: func() {},
-		},
-	}
-	for ctx.Err() == nil {
-		elector, err := leaderelection.NewLeaderElector(election)
-		if err != nil {
-			return err
+	return lock.campaign(ctx, func(ctx context.Context) {
+		log.Info("leading", "identity", lock.Identity())
+		if err := newPublisher(options.Kube, files, core.ConfigMaps(options.Kube.Namespace), lock).run(ctx); err != nil {
+			log.Error("cannot follow the cluster", "error", err)
 		}
-		elector.Run(ctx)
-	}
-	return nil
+		log.Info("no longer leading")
+	})
 }

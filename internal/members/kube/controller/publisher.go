@@ -27,7 +27,6 @@ const (
 	validFor   = 3 * renewEvery
 	// firstListTime is how long a new leader waits for complete lists before it publishes what it has.
 	firstListTime = time.Minute
-	writeTime     = 10 * time.Second
 	retryTime     = time.Second
 	// Each write makes the API send an event to every node. This bounds them, in events a second and in a burst.
 	eventRate, eventBurst = 10_000, 200_000
@@ -183,8 +182,6 @@ var errNotLeading = errors.New("the lease has not been renewed in time")
 // write uses server-side apply, with which RBAC can limit even the creation of objects to their names.
 func (p *publisher) write(ctx context.Context, parts map[string]publication.Encoded) error {
 	const atOnce = 4
-	ctx, cancel := context.WithTimeout(ctx, writeTime)
-	defer cancel()
 	var writers errgroup.Group
 	writers.SetLimit(atOnce)
 	for name, part := range parts {
