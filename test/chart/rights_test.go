@@ -67,7 +67,7 @@ func TestOnlyTheControllerReadsPods(t *testing.T) {
 	rights := rightsOf(t, all, "portguard-controller")
 	writes := slices.DeleteFunc(slices.Clone(rights), func(r string) bool { return strings.HasPrefix(r, "list ") || strings.HasPrefix(r, "watch ") })
 	want := []string{"create configmaps/named", "create leases/named", "get leases/named", "patch configmaps/named", "update leases/named"}
-	if !slices.Contains(rights, "watch pods") || !slices.Equal(writes, want) {
+	if !slices.Contains(rights, "watch pods") || !slices.Contains(rights, "watch services") || !slices.Equal(writes, want) {
 		t.Errorf("the controller may %q", rights)
 	}
 }

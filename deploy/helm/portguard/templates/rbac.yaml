@@ -1,7 +1,7 @@
 {{- /* What it takes to learn the members: the controller's rights or, with none, each daemon's. */}}
 {{- define "portguard.watchRules" }}
 - apiGroups: [""]
-  resources: [nodes, pods, namespaces]
+  resources: [nodes, pods, namespaces, services]
   verbs: [list, watch]
 - apiGroups: [discovery.k8s.io]
   resources: [endpointslices]
