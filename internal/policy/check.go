@@ -22,6 +22,7 @@ func (p *Policy) Check(f *Findings) error {
 	if err := f.Err(); err != nil {
 		return err
 	}
+	p.markBlockLists()
 	f.advise(p)
 	p.Warnings = inTextOrder(f.warnings)
 	return nil

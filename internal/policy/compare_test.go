@@ -66,13 +66,20 @@ func someRuleset(t *rapid.T) *policy.Ruleset {
 	var decided policy.PortSet
 	for range rapid.IntRange(0, 3).Draw(t, "rules") {
 		ports := policy.NewPortSet(rapid.SliceOfN(rapid.SampledFrom([]policy.PortRange{{Protocol: policy.TCP, First: 1, Last: 2}, {Protocol: policy.TCP, First: 2, Last: 65535}, {Protocol: policy.UDP, First: 1, Last: 1}, {Protocol: 4}}), 1, 2).Draw(t, "ports"))
+		var scope policy.Scope
+		if rapid.Bool().Draw(t, "scoped") {
+			scope = policy.Scope{To: addrset.MustParse(some("192.0.2.0/31", "192.0.2.1/32")...)}
+		}
 		rs.Rules = append(rs.Rules, policy.Rule{
+			Scope:  scope,
 			Mode:   rapid.SampledFrom([]policy.Mode{policy.Enforce, policy.Enforce, policy.Audit}).Draw(t, "rule mode"),
 			Ports:  ports.Without(decided),
 			Public: rapid.IntRange(0, 5).Draw(t, "public") == 5,
 			IPSets: rapid.SliceOfN(rapid.IntRange(0, 2), 0, 3).Draw(t, "sets"),
 		})
-		decided = policy.NewPortSet(decided, ports)
+		if !scope.Scoped() {
+			decided = policy.NewPortSet(decided, ports)
+		}
 	}
 	return rs
 }
@@ -83,28 +90,34 @@ func TestOpenedAgreesWithTheVerdicts(t *testing.T) {
 		before, after := someRuleset(t), someRuleset(t)
 		openings := policy.Opened(before, after)
 		for _, p := range []policy.Packet{{Protocol: policy.TCP, Port: 1}, {Protocol: policy.TCP, Port: 2}, {Protocol: policy.TCP, Port: 65535}, {Protocol: policy.UDP, Port: 1}, {Protocol: policy.UDP, Port: 2}, {Protocol: 4}} {
-			opens := false
+			var opens [][2]*policy.Rule
 			for _, source := range []string{"10.0.0.0", "10.0.0.1", "10.0.0.2", "fd00::", "fd00::1"} {
 				for _, p.Interface = range []string{"eth0", "eth1", "en0", "wg0", policy.Loopback} {
-					p.Source = netip.MustParseAddr(source)
-					opens = opens || drops(before, p) && !drops(after, p)
+					for _, destination := range []string{"192.0.2.0", "192.0.2.1", "192.0.2.2"} {
+						if p.Source, p.Destination = netip.MustParseAddr(source), netip.MustParseAddr(destination); drops(before, p) && !drops(after, p) {
+							opens = append(opens, [2]*policy.Rule{ruleNaming(before, p), ruleNaming(after, p)})
+						}
+					}
 				}
 			}
-			i := slices.IndexFunc(openings, func(o policy.Opening) bool {
-				return slices.ContainsFunc(o.Ports, func(r policy.PortRange) bool { return r.Contains(p.Protocol, p.Port) })
-			})
-			if opens != (i >= 0) {
-				t.Fatalf("%d/%s opens: %t; got %+v", p.Port, p.Protocol, opens, openings)
+			for _, pair := range opens {
+				if !slices.ContainsFunc(openings, func(o policy.Opening) bool {
+					return o.Ports.Contains(p.Protocol, p.Port) && pair == [2]*policy.Rule{o.Before, o.After}
+				}) {
+					t.Fatalf("%d/%s opens, from %+v to %+v; got %+v", p.Port, p.Protocol, pair[0], pair[1], openings)
+				}
 			}
-			if opens && (openings[i].Before != ruleNaming(before, p) || after != nil && openings[i].After != ruleNaming(after, p)) {
-				t.Fatalf("%d/%s is put down to the wrong rules: %+v", p.Port, p.Protocol, openings[i])
+			for _, o := range openings {
+				if o.Ports.Contains(p.Protocol, p.Port) && !slices.Contains(opens, [2]*policy.Rule{o.Before, o.After}) {
+					t.Fatalf("%d/%s does not open: %+v", p.Port, p.Protocol, o)
+				}
 			}
 		}
 	})
 }
 
 func ruleNaming(rs *policy.Ruleset, p policy.Packet) *policy.Rule {
-	if rs.Mode == policy.Disabled {
+	if rs == nil || rs.Mode == policy.Disabled {
 		return nil
 	}
 	return rs.RuleFor(p)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
+	"fmt"
 	"maps"
 	"net/url"
 	"slices"
@@ -18,12 +19,51 @@ type Feed struct {
 	Name       string
 	Refresh    time.Duration
 	At         Position
+	// OnlyBlocks is set if `block` takes its members and nothing admits them, so that wide entries do no harm.
+	OnlyBlocks bool
 }
 
 // Key stands for the feed in Facts.Feeds. It is stored, and so must never change.
 func (f Feed) Key() string {
-	sum := sha256.Sum256([]byte(f.URL + "\n" + f.Query + "\n" + f.Name))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%s\n%s\n%s\n%t", f.URL, f.Query, f.Name, f.OnlyBlocks))
 	return hex.EncodeToString(sum[:16])
+}
+
+// Widest returns the shortest prefix lengths that the list may hold. Wider entries could open a port to the world, or close the host to it.
+func (f Feed) Widest() (ipv4, ipv6 int) {
+	if f.OnlyBlocks {
+		return 3, 4
+	}
+	return 8, 16
+}
+
+// markBlockLists sets OnlyBlocks.
+func (p *Policy) markBlockLists() {
+	var mark func(reached map[string]bool, refs []ZoneRef)
+	mark = func(reached map[string]bool, refs []ZoneRef) {
+		for _, ref := range refs {
+			if z := p.Zones[ref.Name]; z != nil && !reached[z.Name] {
+				reached[z.Name] = true
+				mark(reached, z.Zones)
+			}
+		}
+	}
+	blocked, admitted := map[string]bool{}, map[string]bool{}
+	for _, name := range WellKnownZones {
+		mark(admitted, []ZoneRef{{Name: name}})
+	}
+	for _, ru := range p.specs() {
+		if ru == p.Block {
+			mark(blocked, ru.Zones)
+		} else {
+			mark(admitted, ru.Zones)
+		}
+	}
+	for name := range blocked {
+		for i := range p.Zones[name].Feeds {
+			p.Zones[name].Feeds[i].OnlyBlocks = !admitted[name]
+		}
+	}
 }
 
 // String leaves out the parts of a URL that may hold a secret.
@@ -101,9 +141,10 @@ func (r *resolver) fetched(z *ZoneSpec) resolution {
 func (c *compiler) warnOfFeeds() {
 	for _, feed := range c.policy.Feeds() {
 		if fetched := c.zones.facts.Feeds[feed.Key()]; fetched == nil {
-			c.Warnf(feed.At, "there is no copy of %s yet, so it admits nobody; `portguard apply` and the daemon fetch it", feed)
+			c.Warnf(feed.At, "there is no copy of %s yet, so it gives no members; `portguard apply` and the daemon fetch it", feed)
 		} else if len(fetched.TooWide) > 0 {
-			c.Warnf(feed.At, "%s lists %q, wider than /8 (/16 for IPv6), which is left out; if it is meant, list it under `cidrs`", feed, fetched.TooWide)
+			ipv4, ipv6 := feed.Widest()
+			c.Warnf(feed.At, "%s lists %q, wider than /%d (/%d for IPv6), which is left out; if it is meant, list it under `cidrs`", feed, fetched.TooWide, ipv4, ipv6)
 		}
 	}
 }

@@ -61,6 +61,8 @@ func (r PortRange) String() string {
 	switch {
 	case !r.Protocol.HasPorts():
 		return r.Protocol.String()
+	case r.First == 0 && r.Last > 0: // No file can name port 0.
+		return PortRange{r.Protocol, 1, r.Last}.String()
 	case r.First == r.Last:
 		return fmt.Sprintf("%d/%s", r.First, r.Protocol)
 	}

@@ -32,7 +32,7 @@ func TestProfilesGuardWhatTheyDid(t *testing.T) {
 		fmt.Fprintf(&got, "%s: %s\n", profile.Name, profile.Summary)
 		rs := policytest.CompileKeys(t, "kubernetes: true\nprofiles: "+profile.Name, policytest.KnownCluster())
 		for _, rule := range rs.Rules {
-			fmt.Fprintf(&got, "  %s %v from %v", rule.Name, rule.Ports, rule.Allow)
+			fmt.Fprintf(&got, "  %s %v from %v", rule.Name, rule.Ports.Texts(), rule.Allow)
 			if slices.ContainsFunc(rule.IPSets, func(i int) bool { return rs.IPSets[i].Name == policy.PrivateRangesSet }) {
 				got.WriteString(" and private ranges")
 			}
@@ -197,7 +197,7 @@ func TestManualListsEveryProfileRule(t *testing.T) {
 	manual := readText(t, "../../docs/profiles.md")
 	for _, profile := range config.Profiles() {
 		for _, ru := range profile.Rules {
-			ports := strings.ReplaceAll(policy.PortSet(ru.Ports).String(), " and ", ", ")
+			ports := strings.ReplaceAll(ru.Ports.String(), " and ", ", ")
 			if row := fmt.Sprintf("| `%s` | %s |", ru.Name, ports); ru.Profile == profile.Name && !strings.Contains(manual, row) {
 				t.Errorf("docs/profiles.md lacks %s", row)
 			}

@@ -93,7 +93,7 @@ func (s *Supplier) download(ctx context.Context, feed policy.Feed, good *policy.
 	if len(raw) > config.MaxZoneFileBytes {
 		return nil, tooLarge
 	}
-	list := config.ParseFetched("the answer", raw, feed.Query)
+	list := config.ParseFetched("the answer", raw, feed)
 	if mistakes, ok := errors.AsType[policy.Problems](list.Err()); ok {
 		return nil, errors.New(mistakes[0].String())
 	}

@@ -19,6 +19,8 @@ func FuzzParse(f *testing.F) {
 	f.Add(v1+"kubernetes: {enabled: true, guardPods: true}\nzones: {a: {fromPods: {namespaces: {a: b}, pods: ['!c', d]}, via: e}}\n"+
 		"rules: [{name: a, ports: 2379, allow: a, onNodes: role=storage}]\nprofiles: kubernetes", "")
 	f.Add(`{"version": 1, "mode": "disabled", "healthChecks": [{"name": "a", "url": "https://[::1]:1/"}]}`, "\xff\xfe1\x00")
+	f.Add(v1+"kubernetes: {enabled: true, loadBalancers: true}\ndefault: {allow: nodes, mode: audit}\nblock: [a, '::/2']\naddresses: 192.0.2.0/30\nzones: {a: {files: f}}\n"+
+		"rules: [{name: a, ports: [ping, 68/udp], allow: any, rate: 1/s, to: 192.0.2.1, onNodes: a}, {name: b, ports: [1-99/udp, ip-proto-1], allow: a, via: 'e*', action: reject}]", "10.0.0.0/8")
 	for _, profile := range config.Profiles() {
 		f.Add(string(profile.Text)+"zones: {nodes: 10.0.0.0/24, pods: 10.244.0.0/16}", "")
 	}
@@ -32,7 +34,10 @@ func FuzzParse(f *testing.F) {
 			return
 		}
 		for _, facts := range []policy.Facts{{}, policytest.KnownCluster()} {
-			checkInvariants(t, policytest.MustCompile(t, p, facts))
+			rs := policytest.MustCompile(t, p, facts)
+			if checkInvariants(t, rs); len(policy.Compare(rs, rs))+len(policy.Opened(rs, rs)) > 0 {
+				t.Error("the policy differs from itself")
+			}
 		}
 	})
 }

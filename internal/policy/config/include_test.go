@@ -71,14 +71,14 @@ func TestMistakesInIncludesNameBothPlaces(t *testing.T) {
 
 func TestPortsHaveNames(t *testing.T) {
 	rs := policytest.CompileKeys(t, "rules: [{name: r, ports: [SSH, dns/udp, https, nodeports], allow: []}]", policy.Facts{})
-	if got := policy.PortSet(rs.Rules[0].Ports).String(); !strings.Contains(got, "22/tcp, 443/tcp, 30000-32767/tcp, 53/udp, 30000-32767/udp") {
+	if got := rs.Rules[0].Ports.String(); !strings.Contains(got, "22/tcp, 443/tcp, 30000-32767/tcp, 53/udp, 30000-32767/udp") {
 		t.Errorf("got %s", got)
 	}
 	policytest.WantVerdicts(t, rs, "drop 192.0.2.1 32767/sctp", "pass 192.0.2.1 53")
 	rs = policytest.CompileKeys(t, "kubernetes: {nodePorts: 20000-20009}\nrules: [{name: r, ports: [nodeports], allow: []}]", policy.Facts{})
 	policytest.WantVerdicts(t, rs, "drop 192.0.2.1 20009/udp", "pass 192.0.2.1 30000")
 	for _, name := range config.PortNames() {
-		if ports, err := config.ParsePorts(name); err != nil || ports[0].First == 0 {
+		if ports, err := config.ParsePorts(name); err != nil || ports[0].First == 0 && name != "ping" {
 			t.Errorf("%s: %v, %v", name, ports, err)
 		}
 	}

@@ -18,18 +18,16 @@ type List struct {
 	// TooWide holds the entries that were left out of a fetched list.
 	TooWide []string
 
-	path    string
-	fetched bool
+	path string
+	// feed is nil for a zone file.
+	feed    *policy.Feed
 	builder addrset.Builder
 }
 
-// The widest prefixes that a fetched list may admit.
-const widestIPv4, widestIPv6 = 8, 16
-
-// ParseFetched reads a list that somebody else publishes, and so leaves out any entry that would open a port to the world.
-func ParseFetched(name string, raw []byte, query string) *List {
-	l := &List{path: name, fetched: true}
-	l.parse(raw, query)
+// ParseFetched reads a list that somebody else publishes, and so leaves out any entry that is too wide.
+func ParseFetched(name string, raw []byte, feed policy.Feed) *List {
+	l := &List{path: name, feed: &feed}
+	l.parse(raw, feed.Query)
 	return l
 }
 
@@ -54,8 +52,8 @@ func (l *List) add(w word) bool {
 	if l.Entries++; l.Entries > MaxPrefixes {
 		return false
 	}
-	if l.fetched {
-		if entry, err := parseEntry(w.text); err == nil && entry.widerThan(widestIPv4, widestIPv6) {
+	if l.feed != nil {
+		if entry, err := parseEntry(w.text); err == nil && entry.widerThan(l.feed.Widest()) {
 			l.TooWide = append(l.TooWide, w.text)
 			return true
 		}

@@ -74,7 +74,7 @@ func TestAnAddressInANoteIsNotAdmittedInSilence(t *testing.T) {
 }
 
 func TestAFetchedListCannotOpenAPortToTheWorld(t *testing.T) {
-	list := config.ParseFetched("l", []byte("0.0.0.0/0\n8.0.0.0/7\n10.0.0.0/8\n1.0.0.0-2.0.0.0\n3.0.0.0-3.255.255.255\n2000::/15\n2001::/16\n::-ffff::\n::ffff:0:0/96\n"), "")
+	list := config.ParseFetched("l", []byte("0.0.0.0/0\n8.0.0.0/7\n10.0.0.0/8\n1.0.0.0-2.0.0.0\n3.0.0.0-3.255.255.255\n2000::/15\n2001::/16\n::-ffff::\n::ffff:0:0/96\n"), policy.Feed{})
 	if got := policytest.PrefixText(list.Members); got != "3.0.0.0/8 10.0.0.0/8 2001::/16" || len(list.TooWide) != 6 || list.Err() != nil {
 		t.Errorf("got %s, left out %q (%v)", got, list.TooWide, list.Err())
 	}
@@ -87,7 +87,7 @@ func FuzzParseFetched(f *testing.F) {
 		if query != "" {
 			query = ".prefixes[].ip_prefix" // Any other may run until its time limit.
 		}
-		if list := config.ParseFetched("l", []byte(text), query); list.Members.Len() > list.Entries {
+		if list := config.ParseFetched("l", []byte(text), policy.Feed{Query: query}); list.Members.Len() > list.Entries {
 			t.Errorf("%d ranges from %d entries", list.Members.Len(), list.Entries)
 		}
 	})

@@ -2,6 +2,7 @@ package config_test
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"strings"
 	"testing"
@@ -95,6 +96,39 @@ func TestMistakesInSettings(t *testing.T) {
 		"kubernetes: {enable: true}":     `did you mean "enabled"?`,
 		"kubernetes: {enabled: maybe}":   "use true or false",
 		"profiles: firewall":             "use calico, cilium,",
+	})
+}
+
+func TestMistakesAboutTheWholeHost(t *testing.T) {
+	eachIsOneMistake(t, v1+aRule+"@", map[string]string{
+		"default: deny":                             `unknown default "deny": use allow, audit or drop`,
+		"default:":                                  "default has no value",
+		"default: {mode: audit}":                    "`default` has no `allow`",
+		"default: {allow: ofice, mode: audit}":      `unknown zone "ofice"`,
+		"block: any":                                "would close the host",
+		"block: abusers":                            `unknown zone "abusers"`,
+		"zones: {cluster: 10.0.0.0/8}\nblock: pods": "never applies to a member",
+		"addresses: eth0":                           `bad address "eth0"`,
+		"kubernetes: {loadBalancers: true}":         "needs the Kubernetes API",
+	})
+	eachIsOneMistake(t, v1+"rules: [{name: a, ports: 1, allow: [], @}]", map[string]string{
+		"rate: 10":       "write N/second, N/minute or N/hour",
+		"rate: 10/day":   "write N/second",
+		"rate: 0/minute": "from 1 to 1000000",
+		"action: deny":   "use drop or reject",
+		"to: []":         "`to` names no address",
+		"via: []":        "`via` names no interface",
+		"via: 'e*'}, {name: b, ports: 1, allow: any, via: eth0": "can never match",
+	})
+	var scoped, scattered []string
+	for i := range policy.MaxToRanges + 1 {
+		scoped, scattered = append(scoped, fmt.Sprintf("{name: r%d, ports: 1, allow: [], via: e%[1]d}", i)), append(scattered, fmt.Sprint("10.0.0.", 2*i))
+	}
+	eachIsOneMistake(t, v1+"@", map[string]string{
+		"fallback: none\nrules: [{name: a, ports: 1, allow: [], action: reject}]":             "only the fallback can send",
+		"rules: [{name: (default), ports: 1, allow: []}]":                                     "reserved",
+		"rules: [" + strings.Join(scoped, ",") + "]":                                          "limit of 32 rules",
+		"rules: [{name: a, ports: 1, allow: [], to: [" + strings.Join(scattered, ",") + "]}]": "limit of 64",
 	})
 }
 
