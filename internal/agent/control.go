@@ -45,7 +45,11 @@ const (
 	verbApply    = "apply"
 	verbConfirm  = "confirm"
 	verbRollback = "rollback"
+	verbDrops    = "drops"
 )
+
+// answerTime bounds the wait for an answer that does not need the daemon's loop.
+const answerTime = 10 * time.Second
 
 // Each connection carries one call and one reply.
 type call struct {
@@ -60,6 +64,7 @@ type reply struct {
 	Verb    string
 	Report  report
 	Outcome Outcome
+	Drops   []state.Drop `json:",omitempty"`
 	Error   string
 }
 
@@ -91,7 +96,7 @@ type client struct{ dir string }
 
 // report is answered also while the daemon is busy with the kernel.
 func (c client) report(ctx context.Context) (*report, error) {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, answerTime)
 	defer cancel()
 	answer, err := c.exchange(ctx, call{})
 	if err != nil {
@@ -186,7 +191,9 @@ func (d *daemon) answer(ctx context.Context, conn net.Conn) {
 		return
 	}
 	out := reply{Verb: what.Verb}
-	if what.Verb != "" {
+	if what.Verb == verbDrops {
+		out.Drops = d.drops.list()
+	} else if what.Verb != "" {
 		var err error
 		if out.Outcome, err = d.carryOut(ctx, what); err != nil {
 			out.Error = err.Error()

@@ -60,6 +60,7 @@ type daemon struct {
 	files   *members.Files
 	cluster *kube.Supplier
 	feeds   feed.Supplier
+	drops   *dropRecord
 	// wake is for news from a supplier, and notices for the kernel's.
 	wake, notices members.Signal
 	jobs          chan job
@@ -111,7 +112,9 @@ func (n Node) Run(ctx context.Context, options DaemonOptions) (err error) {
 		d.Logger.Warn(warning)
 	}
 	d.logOnce("state", "the saved policy cannot be used", d.damage)
-	d.loaded = d.account
+	drops, err := d.dir.LoadDrops()
+	d.logOnce("drops", "the record of drops cannot be used", err)
+	d.drops, d.loaded = newDropRecord(drops), d.account
 	d.becomeDaemon(d.Source)
 	d.feeds.Wake, d.Kube.Wake, d.Kube.Logger = d.wake, d.wake, d.Logger
 	d.files, d.cluster = members.FollowFiles(ctx, d.Source, d.wake, d.Logger), &kube.Supplier{Options: d.Kube}
@@ -122,6 +125,7 @@ func (n Node) Run(ctx context.Context, options DaemonOptions) (err error) {
 		"changes to the host are polled, not watched":    d.watching(host.Watch),
 		"changes to nftables are polled, not watched":    d.watching(d.guard.Watch),
 		"the packets that are dropped are not summed up": d.logSummaries,
+		"those who are dropped are not recorded":         d.recordDrops,
 	} {
 		background.Go(func() { d.keepServing(ctx, failure, serve) })
 	}

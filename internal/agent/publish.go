@@ -25,6 +25,8 @@ type published struct {
 	reloads, reloadFailures, repairs uint64
 }
 
+func (p *published) guards() bool { return p.enforced != nil && !p.enforced.Disabled() }
+
 // publish tells everyone who asks or listens how things stand.
 func (d *daemon) publish() {
 	before := d.published.Load()
@@ -44,6 +46,9 @@ func (d *daemon) publish() {
 		}
 	}
 	d.cluster.Report(ruleset, d.host, notReady)
+	if now.guards() && now.enforced != before.enforced {
+		d.drops.setNames(ruleset.RuleNames())
+	}
 	d.published.Store(now)
 
 	if server := d.server.Load(); server != nil && now.enforced != before.enforced {

@@ -89,7 +89,7 @@ func (d *daemon) metrics() server.Reading {
 		Ready: now.Ready, InSync: now.InSync, Version: d.Version,
 		Reloads: now.reloads, ReloadFailures: now.reloadFailures, Repairs: now.repairs,
 	}
-	if now.enforced != nil && !now.enforced.Disabled() {
+	if now.guards() {
 		reading.Ruleset, reading.Warnings = now.enforced.Ruleset, len(WarningsOn(now.host, now.enforced.Ruleset))
 	}
 	if now.host != nil {

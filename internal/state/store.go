@@ -17,6 +17,8 @@ const (
 	unconfirmedName = "unconfirmed.json"
 	filesName       = "files"
 	lockName        = "lock"
+	dropsName       = "drops.json.gz"
+	draftSuffix     = ".new"
 )
 
 // Store is the directory of one network namespace. Whoever saves holds its lock; another process can load at any moment.
