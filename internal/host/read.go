@@ -22,7 +22,7 @@ var alwaysLocal = []netip.Prefix{
 	netip.MustParsePrefix("ff00::/8"),
 }
 
-// Read takes a snapshot. It needs no privileges, except to fill Forwarded.
+// Read takes a snapshot. It needs no privileges, except to fill Forwarded and ConntrackHelpers.
 func Read() (*Snapshot, error) {
 	socket, err := openRouteSocket()
 	if err != nil {
@@ -37,7 +37,7 @@ func Read() (*Snapshot, error) {
 	if s.Forwarded, err = s.readForwarded(); err != nil {
 		return nil, fmt.Errorf("list the IPVS services: %w", err)
 	}
-	s.BridgeNetfilter = s.readBridgeNetfilter()
+	s.BridgeNetfilter, s.ConntrackHelpers = s.readBridgeNetfilter(), usesConntrackHelpers()
 	if err := s.readForged(socket); err != nil {
 		return nil, fmt.Errorf("look up the routes to private addresses: %w", err)
 	}

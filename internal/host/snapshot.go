@@ -20,6 +20,8 @@ type Snapshot struct {
 	Forwarded []Service
 	// BridgeNetfilter is set if a bridge with ports hands the frames that it switches to IP's netfilter hooks.
 	BridgeNetfilter bool
+	// ConntrackHelpers is set if connections are given a helper, such as TFTP's, so that related flows can exist.
+	ConntrackHelpers bool
 
 	// forged is keyed by interface index.
 	forged map[int]addrset.Set
