@@ -81,6 +81,7 @@ func SameFacts(a, b policy.Facts) bool {
 	same := func(a, b map[string][]netip.Prefix) bool { return maps.EqualFunc(a, b, slices.Equal) }
 	return a.LabelsKnown == b.LabelsKnown && maps.Equal(a.Labels, b.Labels) && slices.Equal(a.Unmatched, b.Unmatched) &&
 		a.PodsListed == b.PodsListed && slices.Equal(a.PodAddresses, b.PodAddresses) &&
+		a.LoadBalancersKnown == b.LoadBalancersKnown && slices.Equal(a.LoadBalancers, b.LoadBalancers) &&
 		same(a.Zones, b.Zones) && same(a.FromNodes, b.FromNodes) && same(a.FromPods, b.FromPods) && same(a.PodHosts, b.PodHosts) &&
 		maps.Equal(a.Feeds, b.Feeds)
 }

@@ -60,7 +60,8 @@ func (r *resolver) onlyPods(machines addrset.Set) addrset.Set {
 			listed.AddPrefix(prefix)
 		}
 	}
-	return pods.Union(listed.Set()).Union(setOfFacts(r.facts.PodAddresses))
+	// Among the pods' addresses, a listed range stands in for those in it.
+	return pods.Union(listed.Set()).Union(setOfFacts(r.facts.PodAddresses).Without(r.zone(ZonePods).Members))
 }
 
 // machines returns the members of nodes and control-plane, without defaults, and which of the two are not known.

@@ -100,7 +100,6 @@ func TestPublishedMembersAreTheDirectOnes(t *testing.T) {
 
 	startController(t, policyFile(t, keys))
 	want := follow(t, kube.Options{Needs: needing(t, keys)}).synced().Facts()
-	want.PodsListed = true
 	labtest.Check(t, equal("facts", fmt.Sprint(f.synced().Facts()), fmt.Sprint(want)), equal("unmatched", fmt.Sprint(want.Unmatched), "[rol=storage]"))
 	f.says(kube.NoteRefused, "the controller says", "Node greedy")
 

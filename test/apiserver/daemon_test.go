@@ -128,7 +128,12 @@ func TestAddingAProfileOpensNoPortOfAnother(t *testing.T) {
 func TestDaemonNamesAnIPVersionThatItsNodeLacks(t *testing.T) {
 	m := newMachine(t)
 	create(t, nodesPath, node(thisNode, m.Node.V4.String(), "10.244.1.0/24"))
+	create(t, nodesPath, node("member", m.Member.V4.String()))
 	m.start()
+	m.becomesReady()
+	m.hasGap(kube.NoteUnlisted, false) // in a single-stack cluster
+
+	moveNode(t, "member", addresses(m.Member)...)
 	m.hasGap(kube.NoteUnlisted, true)
 	m.statusShows(m.Node.V6.String())
 	m.setPolicy(`zones: {nodes: ["` + lab.Nodes6 + `"]}`)
@@ -140,8 +145,10 @@ func TestDaemonNamesAnIPVersionThatItsNodeLacks(t *testing.T) {
 }
 
 // The daemon starts as a pod does on a cold cluster: no token yet, nothing behind the API's Service address, no pod range.
+// It may not list pods, whose own addresses would do in place of a range.
 func TestDaemonAuditsUntilTheClusterIsKnown(t *testing.T) {
-	allowWrites(t)
+	token := tokenThatReads(t, "no-pods", "")
+	grant(t, "system:serviceaccount:default:no-pods", "taints", `[{apiGroups: [""], resources: [nodes], verbs: [patch]}]`)
 	createTaintedNode(t)
 	m := newMachine(t)
 	secrets := t.TempDir()
@@ -162,7 +169,7 @@ func TestDaemonAuditsUntilTheClusterIsKnown(t *testing.T) {
 	}
 	onlyAudits("serviceaccount/token")
 
-	labtest.Check(t, os.Symlink(api.CAFile, secrets+"/ca.crt"), os.WriteFile(secrets+"/token", []byte(directToken), 0o600))
+	labtest.Check(t, os.Symlink(api.CAFile, secrets+"/ca.crt"), os.WriteFile(secrets+"/token", []byte(token), 0o600))
 	m.statusShows("10.96.0.1:6443 cannot be reached")
 	labtest.Check(t, control.Address("node", "10.96.0.1/32"))
 	onlyAudits("pod range")

@@ -97,13 +97,16 @@ func prefixes(entries ...string) []netip.Prefix {
 	return list
 }
 
-// The names under which membersOf knows the other lists: podAddresses, and hostsOf before a PodSelector's text.
-const podAddresses, hostsOf = "pod addresses", "hosts of "
+// The names under which membersOf knows the other lists. hostsOf goes before a PodSelector's text.
+const podAddresses, loadBalancers, hostsOf = "pod addresses", "load balancers", "hosts of "
 
 // membersOf looks up a well-known zone, or a selector by its text.
 func membersOf(facts policy.Facts, name string) ([]netip.Prefix, bool) {
 	if name == podAddresses {
 		return facts.PodAddresses, facts.PodsListed
+	}
+	if name == loadBalancers {
+		return facts.LoadBalancers, facts.LoadBalancersKnown
 	}
 	if selector, found := strings.CutPrefix(name, hostsOf); found {
 		list, known := facts.PodHosts[selector]

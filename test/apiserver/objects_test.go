@@ -20,17 +20,18 @@ import (
 
 // Where objects live.
 const (
-	nodesPath      = "/api/v1/nodes"
-	podsPath       = "/api/v1/namespaces/default/pods"
-	eventsPath     = "/api/v1/namespaces/default/events"
-	slicesPath     = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
-	rbacPath       = "/apis/rbac.authorization.k8s.io/v1"
-	crdsPath       = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-	calicoPath     = "/apis/crd.projectcalico.org/v1/ippools"
-	calicoV3Path   = "/apis/projectcalico.org/v3/ippools"
-	namespacesPath = "/api/v1/namespaces"
-	ciliumPath     = "/apis/cilium.io/v2/ciliumnodes"
-	servicePath    = "/apis/networking.k8s.io/v1/servicecidrs"
+	nodesPath        = "/api/v1/nodes"
+	podsPath         = "/api/v1/namespaces/default/pods"
+	eventsPath       = "/api/v1/namespaces/default/events"
+	slicesPath       = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
+	rbacPath         = "/apis/rbac.authorization.k8s.io/v1"
+	crdsPath         = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+	calicoPath       = "/apis/crd.projectcalico.org/v1/ippools"
+	calicoV3Path     = "/apis/projectcalico.org/v3/ippools"
+	namespacesPath   = "/api/v1/namespaces"
+	ciliumPath       = "/apis/cilium.io/v2/ciliumnodes"
+	servicesPath     = "/api/v1/namespaces/default/services"
+	serviceCIDRsPath = "/apis/networking.k8s.io/v1/servicecidrs"
 )
 
 // send makes a request whose body is YAML text, or a value to marshal.
@@ -175,6 +176,17 @@ func define(t testing.TB, collection, kind string) (name string) {
 		return err
 	})
 	return name
+}
+
+// tokenThatReads makes an account that may follow Nodes, the API's endpoints, ServiceCIDRs and these resources.
+func tokenThatReads(t testing.TB, account, resources string) string {
+	t.Helper()
+	create(t, namespacesPath+"/default/serviceaccounts", `{metadata: {name: `+account+`}}`)
+	grant(t, "system:serviceaccount:default:"+account, account, `[{apiGroups: ["", discovery.k8s.io, networking.k8s.io],
+  resources: [nodes, endpointslices, servicecidrs, `+resources+`], verbs: [list, watch]}]`)
+	token, err := kubectl("create", "token", account)
+	labtest.Check(t, err)
+	return token
 }
 
 // grant binds a new ClusterRole with these rules to a user.

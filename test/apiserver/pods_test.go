@@ -14,37 +14,36 @@ import (
 
 const onThisNode, onMember = "nodeName: " + thisNode, "nodeName: member"
 
-func TestAPodOutsideThePodsZoneIsReported(t *testing.T) {
+func TestAPodThatTheFileLeavesOutIsReported(t *testing.T) {
 	create(t, nodesPath, node(thisNode, "10.0.0.5", "10.244.1.0/24"))
-	f := follow(t, kube.Options{}).synced()
+	f := follow(t, kube.Options{Needs: needing(t, "zones: {pods: [172.16.9.0/24]}")}).synced()
 	runPod(t, "inside", "{}", onThisNode, "10.244.1.7")
 	runPod(t, "on-the-host", "{}", onThisNode+", hostNetwork: true", "10.0.0.5")
-	finishPod(t, runPod(t, "finished", "{}", onThisNode, "172.16.1.1"))
 	runPod(t, "stray", "{}", onThisNode, "172.16.3.7")
-	f.says(kube.NotePodsOutside, "pods: default/stray (172.16.3.7); add", `zones: {pods: ["172.16.3.0/24"]}`)
+	finishPod(t, runPod(t, "finished", "{}", onThisNode, "172.16.1.1"))
+	f.says(kube.NotePodsOutside, "pods: default/stray (172.16.3.7); such", `zones: {pods: ["172.16.3.0/24"]}`)
 	f.has(policy.ZonePods, "10.244.1.0/24")
-	labtest.Check(t, equal("the stray is a member", f.Facts().PodAddresses[0].String(), "172.16.3.7/32"))
+	f.gets(podAddresses, "172.16.3.7")
 
 	f.SetNeeds(needing(t, "zones: {pods: [172.16.3.0/24]}"))
 	f.saysNothing()
 }
 
-// As under kOps with the VPC CNI, whose Nodes get ranges that nothing uses. The only pod is on another node.
-func TestARangeThatLeavesPodsOutIsNotEnforced(t *testing.T) {
+// As under kOps with the VPC CNI, whose Nodes get ranges that nothing uses. The pod is on another node.
+func TestAPodOutsideTheRangesIsAMemberOnEveryNode(t *testing.T) {
 	m := newMachine(t)
 	create(t, nodesPath, node(thisNode, append(addresses(m.Node), "100.96.1.0/24")...))
 	create(t, nodesPath, node("member", append(addresses(m.Member), "100.96.2.0/24")...))
-	runPod(t, "metrics-server", "{}", onMember, addresses(m.Pod)...)
+	first := runPod(t, "before-the-start", "{}", onMember, addresses(m.Pod)...)
 	m.start()
-	m.statusShows("default/metrics-server (" + m.Pod.V4.String())
-	m.metricBecomes("portguard_ready", 0)
-	m.admits(m.Pod, kubeletPort)
-
-	m.setPolicy(`zones: {pods: [10.244.0.0/16, "fd00:244::/48"]}`)
 	m.becomesReady()
 	m.drops(m.Outsider, kubeletPort)
 	m.admits(m.Pod, kubeletPort)
-	m.hasGap(kube.NotePodsOutside, false)
+
+	finishPod(t, first)
+	m.drops(m.Pod, kubeletPort)
+	runPod(t, "once-enforced", "{}", onMember, addresses(m.Pod)...)
+	m.admits(m.Pod, kubeletPort)
 }
 
 func TestPodsThatAClusterEntryLeavesOutAreNamed(t *testing.T) {
@@ -52,15 +51,12 @@ func TestPodsThatAClusterEntryLeavesOutAreNamed(t *testing.T) {
 	runPod(t, "covered", "{}", onThisNode, "10.9.0.7")
 	runPod(t, "left-out", "{}", onThisNode, "10.64.0.7")
 	f := follow(t, kube.Options{Needs: needing(t, "zones: {cluster: [10.9.0.0/24]}")}).synced()
-	f.says(kube.NotePodsOutside, "pods: default/left-out (10.64.0.7); add")
+	f.says(kube.NotePodsOutside, "pods: default/left-out (10.64.0.7); such")
 }
 
 func TestGoingWithoutPodsIsNoOutage(t *testing.T) {
 	create(t, nodesPath, node(thisNode, "10.0.0.5", "10.244.1.0/24"))
-	kubeconfig, err := api.Kubeconfig("no-pods")
-	labtest.Check(t, err)
-	grant(t, "no-pods", "no-pods", `[{apiGroups: ["", discovery.k8s.io, networking.k8s.io], resources: [nodes, endpointslices, servicecidrs], verbs: [list, watch]}]`)
-	f := follow(t, kube.Options{Kubeconfig: kubeconfig}).synced()
+	f := follow(t, kube.Options{Kubeconfig: kubeconfigOf(t, tokenThatReads(t, "no-pods", ""))}).synced()
 	f.has(policy.ZonePods, "10.244.1.0/24")
 	f.says(kube.NotePodsUnread, "zones.pods")
 	labtest.Check(t, equal("gaps", len(f.Notes()), 1))

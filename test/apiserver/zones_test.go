@@ -46,9 +46,9 @@ func TestZonesOfADualStackMultiHomedCluster(t *testing.T) {
 	f.has("!role,"+controlPlaneRole, "10.0.0.2")
 	f.doesNotKnow("role=storage")
 
-	create(t, servicePath, `{metadata: {name: more}, spec: {cidrs: [10.97.0.0/16, "fd00:96::/108"]}}`)
+	create(t, serviceCIDRsPath, `{metadata: {name: more}, spec: {cidrs: [10.97.0.0/16, "fd00:96::/108"]}}`)
 	f.gets(policy.ZoneServices, controlplane.ServiceCIDR, "10.97.0.0/16", "fd00:96::/108")
-	remove(t, servicePath, "more")
+	remove(t, serviceCIDRsPath, "more")
 	f.gets(policy.ZoneServices, controlplane.ServiceCIDR)
 }
 
@@ -151,13 +151,18 @@ func TestCalicosNewerGroupAndItsDisabledPools(t *testing.T) {
 	for name, spec := range map[string]string{"old": `{cidr: 192.168.0.0/16}`, "new": `{cidr: 10.8.0.0/16}`, "outside": `{cidr: 172.16.0.0/12, disabled: true}`} {
 		create(t, calicoV3Path, fmt.Sprintf(`{apiVersion: projectcalico.org/v3, kind: IPPool, metadata: {name: %s}, spec: %s}`, name, spec))
 	}
-	before := follow(t, kube.Options{}).synced()
-	before.has(policy.ZonePods, "192.168.0.0/16", "10.8.0.0/16")
+	f := follow(t, kube.Options{}).synced()
+	f.has(policy.ZonePods, "192.168.0.0/16", "10.8.0.0/16")
 
-	// The first step of a migration. One follower knew the pool before, and the other sees a pod in it.
+	// The first step of a migration. One follower sees a pod in the pool, and the other only knew the pool before.
+	blind := follow(t, kube.Options{Kubeconfig: kubeconfigOf(t, tokenThatReads(t, "no-pods", ""))})
+	grant(t, "system:serviceaccount:default:no-pods", "pools", `[{apiGroups: [projectcalico.org], resources: [ippools], verbs: [list, watch]}]`)
+	blind.gets(policy.ZonePods, "192.168.0.0/16", "10.8.0.0/16")
+	pod := runPod(t, "not-moved-yet", "{}", "nodeName: other", "192.168.3.3")
 	patch(t, calicoV3Path+"/old", `{spec: {disabled: true}}`)
 	patch(t, calicoV3Path+"/new", `{spec: {cidr: 10.9.0.0/16}}`)
-	before.gets(policy.ZonePods, "192.168.0.0/16", "10.9.0.0/16")
-	runPod(t, "not-moved-yet", "{}", "nodeName: other", "192.168.3.3")
-	follow(t, kube.Options{}).synced().has(policy.ZonePods, "192.168.0.0/16", "10.9.0.0/16")
+	blind.gets(policy.ZonePods, "192.168.0.0/16", "10.9.0.0/16")
+	f.gets(policy.ZonePods, "192.168.0.0/16", "10.9.0.0/16")
+	finishPod(t, pod)
+	f.gets(policy.ZonePods, "10.9.0.0/16")
 }

@@ -2,7 +2,6 @@ package kube
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -21,6 +20,9 @@ const (
 	// podAddressList holds the pods that lie outside podRangeList.
 	podAddressList = "podAddresses"
 	podRangeList   = zoneList + policy.ZonePods
+	// ingressList holds the addresses that load balancers gave Services, and externalIPList those that Services claim.
+	ingressList    = "loadBalancers/ingress"
+	externalIPList = "loadBalancers/externalIPs"
 )
 
 type (
@@ -33,30 +35,29 @@ type census struct {
 	lists map[string]list
 	// unmatched holds the Node selectors that are known to match no Node.
 	unmatched []string
-	// localStrays holds this node's pods that the ranges leave out, where not all pods are followed.
-	localStrays []netip.Prefix
-	notes       []Note
+	notes     []Note
 }
 
 // takeCensus counts the members in the objects themselves, for direct mode and for the controller. The caller holds mu.
 func (c *Cluster) takeCensus() *census {
 	v, found := &c.view, &census{lists: map[string]list{}}
-	var servers, services []group
+	var servers, serviceRanges []group
 	for r := range v.records(apiEndpoints) {
 		servers = append(servers, group{Owner: r.name, Members: r.addresses})
 	}
 	for r := range v.records(serviceCIDRs) {
-		services = append(services, group{Owner: r.name, Members: r.ranges})
+		serviceRanges = append(serviceRanges, group{Owner: r.name, Members: r.ranges})
 	}
 	machines := func(matches func(labels.Labels) bool) list {
 		return list{Groups: append(v.nodeAddresses(matches), servers...), Complete: v.complete(nodes, ciliumNodes, apiEndpoints)}
 	}
 	found.lists[zoneList+policy.ZoneNodes] = machines(labels.Everything().Matches)
 	found.lists[zoneList+policy.ZoneControlPlane] = machines(isControlPlane)
-	found.lists[zoneList+policy.ZoneServices] = list{Groups: services, Complete: v.complete(serviceCIDRs)}
+	found.lists[zoneList+policy.ZoneServices] = list{Groups: serviceRanges, Complete: v.complete(serviceCIDRs)}
 	c.countSelectedNodes(found)
 	c.countPods(found)
 	c.countSelectedPods(found)
+	v.countLoadBalancers(found)
 	if refusals := v.refusals(); len(refusals) > 0 {
 		found.notef(NoteRefused, "not taken as members: %s; correct the object, or list the range in the policy file if it is meant", firstFew(refusals))
 	}
@@ -147,7 +148,7 @@ func (v *view) namespaceMatches(pod *record, selector labels.Selector) bool {
 }
 
 func (v *view) refusals() (found []string) {
-	for _, kind := range append([]kind{apiEndpoints, serviceCIDRs}, podRangeKinds...) {
+	for _, kind := range append([]kind{apiEndpoints, serviceCIDRs, services}, podRangeKinds...) {
 		for r := range v.records(kind) {
 			if len(r.refused) > 0 {
 				found = append(found, fmt.Sprintf("%s %s: %s", resources[kind].kind, r.name, strings.Join(r.refused, ", ")))

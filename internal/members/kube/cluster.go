@@ -38,10 +38,12 @@ type Cluster struct {
 	subscription subscription
 	census       *census
 	// held holds the last known members of each list.
-	held   map[string][]netip.Prefix
-	facts  policy.Facts
-	synced bool
-	notes  []Note
+	held  map[string][]netip.Prefix
+	facts policy.Facts
+	// ambiguous holds the externalIPs that were left out of the facts because a machine may have them.
+	ambiguous []string
+	synced    bool
+	notes     []Note
 }
 
 // Start follows the API until ctx ends. It does not wait for the API, and a

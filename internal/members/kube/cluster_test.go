@@ -18,7 +18,7 @@ import (
 
 // The tests with a real API server are in test/apiserver. These cover orders of events that it cannot be made to keep.
 
-func offline(t *testing.T, options Options) *Cluster {
+func offline(t testing.TB, options Options) *Cluster {
 	t.Helper()
 	options.NodeName, options.Logger = "Node1", slog.New(slog.DiscardHandler)
 	c, err := newCluster(options)
@@ -31,7 +31,7 @@ func offline(t *testing.T, options Options) *Cluster {
 }
 
 // give hands the cluster a complete list of one kind.
-func give(t *testing.T, c *Cluster, k kind, objects ...string) {
+func give(t testing.TB, c *Cluster, k kind, objects ...string) {
 	t.Helper()
 	var records []any
 	for _, object := range objects {
@@ -43,7 +43,7 @@ func give(t *testing.T, c *Cluster, k kind, objects ...string) {
 	c.refresh()
 }
 
-func expectZone(t *testing.T, facts policy.Facts, zone, want string) {
+func expectZone(t testing.TB, facts policy.Facts, zone, want string) {
 	t.Helper()
 	members, known := facts.Zones[zone]
 	got := joined(members)
@@ -75,11 +75,11 @@ func TestAZoneWaitsForItsLastOrigin(t *testing.T) {
 			expectZone(t, c.Facts(), policy.ZonePods, test.before)
 			expectZone(t, c.Facts(), policy.ZoneNodes, "unknown")
 
-			for _, k := range []kind{calicoPools, calicoV3Pools, localPods} {
+			for _, k := range []kind{calicoPools, calicoV3Pools} {
 				give(t, c, k)
 				expectZone(t, c.Facts(), policy.ZonePods, test.before)
 			}
-			give(t, c, sampledPods)
+			give(t, c, allPods)
 			expectZone(t, c.Facts(), policy.ZonePods, "10.244.1.0/24")
 			give(t, c, apiEndpoints)
 			expectZone(t, c.Facts(), policy.ZoneNodes, "10.0.0.5")

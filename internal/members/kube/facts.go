@@ -26,6 +26,9 @@ func listsIn(f policy.Facts) map[string][]netip.Prefix {
 	if f.PodsListed {
 		lists[podAddressList] = f.PodAddresses
 	}
+	if f.LoadBalancersKnown {
+		lists[ingressList], lists[externalIPList] = f.LoadBalancers, nil
+	}
 	return lists
 }
 
@@ -46,7 +49,7 @@ func (n *Needs) neededLists() (names []string) {
 // deriveFacts reconciles the census with what was known. It also reports whether
 // the census answered everything by itself. The caller holds mu.
 func (c *Cluster) deriveFacts() (facts policy.Facts, complete bool) {
-	facts = c.facts
+	facts, c.ambiguous = c.facts, nil
 	if !c.needs.OwnNodeOnly {
 		facts, complete = c.settleLists()
 	}
@@ -56,7 +59,7 @@ func (c *Cluster) deriveFacts() (facts policy.Facts, complete bool) {
 	} else if !c.view.complete(ownNode) {
 		facts.Labels, facts.LabelsKnown = c.facts.Labels, c.facts.LabelsKnown
 	}
-	return facts, complete && c.view.complete(ownNode)
+	return facts, complete && c.view.complete(ownNode) && !c.view.awaits(services)
 }
 
 func (c *Cluster) settleLists() (facts policy.Facts, complete bool) {
@@ -66,7 +69,6 @@ func (c *Cluster) settleLists() (facts policy.Facts, complete bool) {
 		c.settle(settled, name)
 		complete = complete && c.census.lists[name].Complete
 	}
-	facts.PodAddresses = sorted(c.census.localStrays)
 	if _, counted := c.census.lists[podAddressList]; counted {
 		c.settle(settled, podAddressList)
 	} else {
@@ -74,6 +76,13 @@ func (c *Cluster) settleLists() (facts policy.Facts, complete bool) {
 	}
 	if addresses, known := settled[podAddressList]; known {
 		facts.PodAddresses, facts.PodsListed = addresses, true
+	}
+	if c.needs.LoadBalancers {
+		c.settle(settled, ingressList)
+		c.settle(settled, externalIPList)
+		if facts.LoadBalancers, facts.LoadBalancersKnown, c.ambiguous = c.needs.loadBalancersIn(settled); !facts.LoadBalancersKnown {
+			facts.LoadBalancers, facts.LoadBalancersKnown = c.facts.LoadBalancers, c.facts.LoadBalancersKnown
+		}
 	}
 	for start, keyed := range keyedLists(&facts) {
 		*keyed = map[string][]netip.Prefix{}

@@ -46,15 +46,12 @@ func (m *mirror) run(ctx context.Context) {
 	)
 	defer m.cluster.problems.clear(problemKey("list", m.kind))
 	defer m.cluster.problems.clear(problemKey("watch", m.kind))
-	follow := cache.NewReflectorWithOptions(
+	reflector := cache.NewReflectorWithOptions(
 		&cache.ListWatch{ListWithContextFunc: m.list, WatchFuncWithContext: m.watch}, m.resource.object, m.store,
-		cache.ReflectorOptions{Name: m.resource.String(), Backoff: &retries, MinWatchTimeout: watchTime}).ListAndWatchWithContext
-	if m.kind == sampledPods {
-		follow = m.sample
-	}
+		cache.ReflectorOptions{Name: m.resource.String(), Backoff: &retries, MinWatchTimeout: watchTime})
 	delay := retries.DelayWithReset(clock.RealClock{}, backoffReset)
 	for ctx.Err() == nil {
-		if err := follow(ctx); m.isAbsent(err) {
+		if err := reflector.ListAndWatchWithContext(ctx); m.isAbsent(err) {
 			_ = m.Replace(nil, "")
 			m.awaitDefinition(ctx)
 		}
@@ -76,25 +73,6 @@ func (m *mirror) orAbsent(ctx context.Context, err error) error {
 		}
 	}
 	return err
-}
-
-// sample takes the first few objects, and keeps them for 5 to 10 minutes.
-func (m *mirror) sample(ctx context.Context) error {
-	const few = 50
-	records, _, err := m.page(ctx, metav1.ListOptions{Limit: few})
-	if apierrors.IsBadRequest(err) { // an API too old to select by spec.hostNetwork
-		err = nil
-	}
-	if m.note("list", err); err != nil {
-		return err
-	}
-	items := make([]any, len(records))
-	for i, r := range records {
-		items[i] = r
-	}
-	_ = m.Replace(items, "")
-	sleep(ctx, wait.Jitter(5*time.Minute, 1))
-	return nil
 }
 
 // list returns every object, stripped page by page. It ignores the reflector's options, which ask for the
@@ -182,8 +160,7 @@ func (m *mirror) get(path string, options metav1.ListOptions) (*rest.Request, er
 // note records how a list or a watch went.
 func (m *mirror) note(verb string, err error) {
 	key := problemKey(verb, m.kind)
-	// Going without pods is a choice, which has a gap of its own and must not hide an outage.
-	declined := apierrors.IsForbidden(err) && (m.kind == namespaces || slices.Contains(podKinds, m.kind))
+	declined := apierrors.IsForbidden(err) && slices.Contains(declinableKinds, m.kind)
 	if isReported(err) {
 		return
 	}

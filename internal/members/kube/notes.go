@@ -18,15 +18,16 @@ type Note = members.Gap
 
 // The names of notes.
 const (
-	NoteAPI         = "kubernetes-api"
-	NoteWrite       = "kubernetes-write"
-	NoteRefused     = "refused-members"
-	NotePodsOutside = "pods-outside-zone"
-	NoteNoNode      = "node-not-found"
-	NoteSelector    = "bad-selector"
-	NotePublication = "publication"
-	NotePodsUnread  = "pods-unread"
-	NoteUnlisted    = "unlisted-address"
+	NoteAPI           = "kubernetes-api"
+	NoteWrite         = "kubernetes-write"
+	NoteRefused       = "refused-members"
+	NotePodsOutside   = "pods-outside-zone"
+	NoteNoNode        = "node-not-found"
+	NoteSelector      = "bad-selector"
+	NotePublication   = "publication"
+	NotePodsUnread    = "pods-unread"
+	NoteUnlisted      = "unlisted-address"
+	NoteLoadBalancers = "load-balancers"
 )
 
 func notef(name, format string, args ...any) Note {
@@ -35,7 +36,7 @@ func notef(name, format string, args ...any) Note {
 
 // deriveNotes returns the notes in a stable order. The caller holds mu.
 func (c *Cluster) deriveNotes() []Note {
-	return slices.Concat(c.problems.list(), c.census.notes, c.ownNodeNotes())
+	return slices.Concat(c.problems.list(), c.census.notes, ambiguityNotes(c.ambiguous), c.ownNodeNotes())
 }
 
 func (c *Cluster) ownNodeNotes() []Note {
@@ -48,13 +49,13 @@ func (c *Cluster) ownNodeNotes() []Note {
 	}
 	if unlisted := c.unlistedAddresses(self); len(unlisted) > 0 {
 		return []Note{notef(NoteUnlisted, "this node's Node lists no address of the IP version of %s, so other nodes drop what it sends from there; "+
-			"if the cluster uses that version, give the kubelet's --node-ip both addresses, or list the subnet under `zones.nodes`", firstFew(unlisted))}
+			"give the kubelet's --node-ip both addresses, or list the subnet under `zones.nodes`", firstFew(unlisted))}
 	}
 	return nil
 }
 
 // unlistedAddresses looks at each interface that has an address of the Node, and returns
-// its addresses of an IP version in which it has no member.
+// its addresses of an IP version that the cluster uses, and in which it has no member.
 func (c *Cluster) unlistedAddresses(self *record) (unlisted []string) {
 	known, listed := c.facts.Zones[policy.ZoneNodes]
 	if !listed || c.needs.OwnNodeOnly {
@@ -72,12 +73,19 @@ func (c *Cluster) unlistedAddresses(self *record) (unlisted []string) {
 			versionHasMember := slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool {
 				return p.Addr().Is4() == address.Addr().Is4() && isMember(p)
 			})
-			if address.Addr().IsGlobalUnicast() && !versionHasMember {
+			if address.Addr().IsGlobalUnicast() && !versionHasMember && c.usesVersionOf(address.Addr()) {
 				unlisted = append(unlisted, address.Addr().String())
 			}
 		}
 	}
 	return unlisted
+}
+
+// usesVersionOf reports whether the API names a node, a pod or a Service range in the address's IP version.
+func (c *Cluster) usesVersionOf(ip netip.Addr) bool {
+	return slices.ContainsFunc(append(slices.Collect(maps.Values(c.facts.Zones)), c.facts.PodAddresses), func(sorted []netip.Prefix) bool {
+		return len(sorted) > 0 && (sorted[0].Addr().Is4() == ip.Is4() || sorted[len(sorted)-1].Addr().Is4() == ip.Is4())
+	})
 }
 
 // holds reports whether a sorted list has the address as an entry of its own.

@@ -17,24 +17,21 @@ type stray struct {
 }
 
 // countPods makes up the zone pods. A published range is no proof that pods live in it: some network
-// plugins ignore it. So the ranges are complete only once they have been held against real pods.
+// plugins ignore it. So the pods outside the ranges are members too, and the zone waits for their list.
 func (c *Cluster) countPods(found *census) {
 	v := &c.view
 	ranges := c.podRanges()
 	ranges.Complete = v.complete(nodes, calicoPools, ciliumNodes) && (v[calicoV3Pools] == nil || v.complete(calicoV3Pools))
-	var strays []stray
-	if ranges.Complete {
-		strays = v.podsOutside(setOf(ranges))
-	}
 	switch {
-	case v.complete(allPods):
-		found.lists[podAddressList] = list{Groups: c.cover(strays), Complete: ranges.Complete}
-	case v.awaits(podKinds...) || c.options.Publishing:
+	case ranges.Complete && v.complete(allPods):
+		strays := v.podsOutside(setOf(ranges))
+		found.lists[podAddressList] = list{Groups: c.cover(strays), Complete: true}
+		c.nameUnlistedPods(found, len(ranges.Groups) > 0, strays)
+	case !ranges.Complete || v.awaits(allPods) || c.options.Publishing:
 		ranges.Complete = false
 		found.lists[podAddressList] = list{}
-	case ranges.Complete:
-		ranges.Complete = c.checkRanges(found, !setOf(ranges).IsEmpty(), strays)
-	default:
+	case len(ranges.Groups) == 0 && !c.needs.ListsPods && !c.needs.ListsCluster:
+		// Nothing replaces the addresses from a time when pods could be listed, so they stay.
 		found.lists[podAddressList] = list{}
 	}
 	// With no range found the zone is empty, which makes a policy wait. A list that is in doubt must not end that wait.
@@ -44,8 +41,8 @@ func (c *Cluster) countPods(found *census) {
 	found.lists[podRangeList] = ranges
 
 	switch {
-	case !v.forbids(namespaces) && !v.forbids(podKinds...):
-	case v[allPods] != nil:
+	case !v.forbids(allPods, namespaces):
+	case c.options.Publishing || len(c.needs.FromPods) > 0:
 		found.notef(NotePodsUnread, "pods or namespaces may not be listed, so the zones that need them are not followed; grant list and watch on both")
 	case !c.needs.ListsPods:
 		found.notef(NotePodsUnread, "pods may not be listed, so nothing shows that they are in the ranges that Kubernetes names; "+
@@ -62,9 +59,9 @@ func (c *Cluster) podRanges() (ranges list) {
 	return ranges
 }
 
-// hasPods reports whether a pod is seen in the pool. Where not all pods are seen, a pool that had them is taken to keep them.
+// hasPods reports whether a pod is seen in the pool. Where pods are not listed, a pool that had them is taken to keep them.
 func (c *Cluster) hasPods(pool netip.Prefix) bool {
-	for pod := range c.view.records(podKinds...) {
+	for pod := range c.view.records(allPods) {
 		if slices.ContainsFunc(pod.addresses, pool.Overlaps) {
 			return true
 		}
@@ -83,7 +80,7 @@ func setOf(l list) addrset.Set {
 }
 
 func (v *view) podsOutside(ranges addrset.Set) (strays []stray) {
-	for pod := range v.records(podKinds...) {
+	for pod := range v.records(allPods) {
 		for _, address := range pod.addresses {
 			if !ranges.Contains(address.Addr()) {
 				strays = append(strays, stray{pod, address})
@@ -119,37 +116,20 @@ func (c *Cluster) cover(strays []stray) (groups []group) {
 	return groups
 }
 
-// checkRanges is for a daemon that sees only some pods, and so cannot make up for ranges that leave pods out.
-// It reports whether the ranges may stand for the zone.
-func (c *Cluster) checkRanges(found *census, hasRanges bool, strays []stray) (sound bool) {
+// nameUnlistedPods speaks where the file says who the pods are, and leaves out some of this node's.
+func (c *Cluster) nameUnlistedPods(found *census, hasRanges bool, strays []stray) {
 	n := &c.needs
-	clusterStandsIn := !hasRanges && !n.ListsPods
+	clusterStandsIn := n.ListsCluster && !hasRanges && !n.ListsPods
+	if c.options.Publishing || !n.ListsPods && !clusterStandsIn {
+		return
+	}
 	strays = slices.DeleteFunc(strays, func(s stray) bool {
 		ip := s.address.Addr()
-		// A sampled pod may have gone with its Node since.
-		return n.Pods.Contains(ip) || n.NotPods.Contains(ip) || clusterStandsIn && n.Cluster.Contains(ip) || c.view.record(nodes, s.pod.node) == nil
+		return s.pod.node != c.options.NodeName || n.Pods.Contains(ip) || n.NotPods.Contains(ip) || clusterStandsIn && n.Cluster.Contains(ip)
 	})
-	fileHasPods := n.ListsPods || n.ListsCluster
-	if len(strays) > 0 || !hasRanges && !fileHasPods {
-		// Nothing replaces the addresses from a time when all pods were followed, so they stay.
-		found.lists[podAddressList] = list{}
+	if len(strays) > 0 {
+		found.notes = append(found.notes, strayNote(strays))
 	}
-	if len(strays) == 0 {
-		return true
-	}
-	found.notes = append(found.notes, strayNote(strays))
-	if !hasRanges {
-		return true
-	}
-	// Once the zone is enforced it is too late to wait: that would stop new nodes' ranges from coming in.
-	held, known := c.held[podRangeList]
-	enforced := len(held) > 0 || known && fileHasPods
-	for _, s := range strays {
-		if enforced && c.view.record(localPods, s.pod.name) != nil {
-			found.localStrays = append(found.localStrays, s.address)
-		}
-	}
-	return enforced || !slices.ContainsFunc(strays, func(s stray) bool { return !n.Cluster.Contains(s.address.Addr()) })
 }
 
 // strayNote names the pods, and the /24 and /64 networks that would hold them.
@@ -166,6 +146,6 @@ func strayNote(strays []stray) Note {
 	}
 	slices.Sort(pods)
 	slices.Sort(networks)
-	return notef(NotePodsOutside, "outside the ranges of the zone pods: %s; add the network plugin's whole range to the policy file, "+
-		"or run the controller, or for these pods alone set zones: {pods: [%s]}", firstFew(slices.Compact(pods)), strings.Join(slices.Compact(networks), ", "))
+	return notef(NotePodsOutside, "outside the ranges of the zone pods: %s; such a pod is dropped until the API lists it, so add "+
+		"the network plugin's whole range to the policy file, or for these pods alone set zones: {pods: [%s]}", firstFew(slices.Compact(pods)), strings.Join(slices.Compact(networks), ", "))
 }

@@ -126,8 +126,11 @@ func (c *Cluster) accept(found *census, index *publication.Index) {
 			missing = append(missing, "fromPods "+selector.String())
 		}
 	}
+	if c.needs.LoadBalancers && !index.Selectors.LoadBalancers {
+		missing = append(missing, "loadBalancers")
+	}
 	if len(missing) > 0 {
-		found.notef(NotePublication, "the controller does not publish %s; it does once its own policy file has that selector", firstFew(missing))
+		found.notef(NotePublication, "the controller does not publish %s; it does once its own policy file asks for that", firstFew(missing))
 	}
 }
 

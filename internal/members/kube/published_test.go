@@ -21,12 +21,12 @@ import (
 // subscriber is a daemon's Cluster, and a controller's hand on its two shards.
 type subscriber struct {
 	*Cluster
-	t       *testing.T
-	digests [2]string
+	t       testing.TB
+	digests []string
 }
 
-func newSubscriber(t *testing.T) *subscriber {
-	s := &subscriber{Cluster: offline(t, Options{Members: Published}), t: t}
+func newSubscriber(t testing.TB) *subscriber {
+	s := &subscriber{Cluster: offline(t, Options{Members: Published}), t: t, digests: make([]string, 2)}
 	give(t, s.Cluster, publishedParts)
 	return s
 }
@@ -51,7 +51,7 @@ func (s *subscriber) writeShard(number int, address string) {
 
 func (s *subscriber) writeIndex(clockError time.Duration, complete ...string) {
 	s.write(publication.DefaultName, &publication.Index{
-		Version: publication.Version, Renewed: time.Now().Add(clockError), ValidSeconds: 180, Shards: s.digests[:], Complete: complete,
+		Version: publication.Version, Renewed: time.Now().Add(clockError), ValidSeconds: 180, Shards: s.digests, Complete: complete,
 	})
 }
 
@@ -104,7 +104,7 @@ func TestTheControllersClockMayBeWrong(t *testing.T) {
 }
 
 func TestEachSourceFollowsOnlyWhatItNeeds(t *testing.T) {
-	direct := []kind{nodes, ownNode, apiEndpoints, serviceCIDRs, calicoPools, ciliumNodes}
+	direct := []kind{nodes, ownNode, apiEndpoints, serviceCIDRs, calicoPools, ciliumNodes, allPods}
 	picking := func(s policy.PodSelector) Needs {
 		return Needs{Selectors: publication.Selectors{FromPods: []policy.PodSelector{s}}}
 	}
@@ -112,11 +112,13 @@ func TestEachSourceFollowsOnlyWhatItNeeds(t *testing.T) {
 		Options
 		want []kind
 	}{
-		"published":           {Options{Members: Published, Needs: picking(policy.PodSelector{Namespaces: "a"})}, []kind{ownNode, publishedParts}},
-		"no members":          {Options{Members: Published, Needs: Needs{OwnNodeOnly: true}}, []kind{ownNode}},
-		"direct":              {Options{}, append(direct, localPods, sampledPods)},
-		"direct, with pods":   {Options{Needs: picking(policy.PodSelector{Pods: "a"})}, append(direct, allPods)},
-		"direct, with spaces": {Options{Needs: picking(policy.PodSelector{Namespaces: "a"})}, append(direct, allPods, namespaces)},
+		"published":                {Options{Members: Published, Needs: picking(policy.PodSelector{Namespaces: "a"})}, []kind{ownNode, publishedParts}},
+		"no members":               {Options{Members: Published, Needs: Needs{OwnNodeOnly: true}}, []kind{ownNode}},
+		"direct":                   {Options{}, direct},
+		"direct, with pods":        {Options{Needs: picking(policy.PodSelector{Pods: "a"})}, direct},
+		"direct, with Services":    {Options{Needs: balancing}, append(direct, services)},
+		"published, with Services": {Options{Members: Published, Needs: balancing}, []kind{ownNode, publishedParts}},
+		"direct, with spaces":      {Options{Needs: picking(policy.PodSelector{Namespaces: "a"})}, append(direct, namespaces)},
 	} {
 		c := offline(t, test.Options)
 		for k := range kinds {
@@ -128,12 +130,13 @@ func TestEachSourceFollowsOnlyWhatItNeeds(t *testing.T) {
 }
 
 // The addresses are all that such a node knows of the pods, and losing them would hold every later change.
-func TestPodAddressesOutlastASwitchToDirect(t *testing.T) {
+func TestPodAddressesOutlastTheRightToListPods(t *testing.T) {
 	saved := policy.Facts{
 		Zones: map[string][]netip.Prefix{policy.ZonePods: {}}, PodsListed: true, PodAddresses: []netip.Prefix{netip.MustParsePrefix("10.64.0.7/32")},
 	}
 	c := offline(t, Options{Saved: saved})
-	for _, k := range []kind{nodes, ciliumNodes, calicoPools, calicoV3Pools, localPods, sampledPods} {
+	store{c, allPods, c.view[allPods]}.setRefused(true, true)
+	for _, k := range []kind{nodes, ciliumNodes, calicoPools, calicoV3Pools} {
 		if give(t, c, k); !c.Facts().PodsListed || joined(c.Facts().PodAddresses) != "10.64.0.7" {
 			t.Fatalf("after kind %d the facts are %+v", k, c.Facts())
 		}

@@ -19,6 +19,8 @@ type record struct {
 	addresses []netip.Prefix
 	ranges    []netip.Prefix
 	labels    labelSet
+	// claimed holds the externalIPs of a Service, whose addresses are its load balancer's and whose ranges its ClusterIPs.
+	claimed []netip.Prefix
 	// node is the name of the Node that runs a pod.
 	node string
 	// doubtful is set if the ranges count only where there is a sign of pods in them.
@@ -31,7 +33,7 @@ type record struct {
 
 func (r *record) equal(other *record) bool {
 	return other != nil && slices.Equal(r.addresses, other.addresses) && slices.Equal(r.ranges, other.ranges) &&
-		slices.Equal(r.labels, other.labels) && slices.Equal(r.refused, other.refused) &&
+		slices.Equal(r.claimed, other.claimed) && slices.Equal(r.labels, other.labels) && slices.Equal(r.refused, other.refused) &&
 		r.node == other.node && r.doubtful == other.doubtful && r.part == other.part
 }
 

@@ -26,16 +26,16 @@ const (
 	calicoV3Pools
 	ciliumNodes
 	allPods
-	localPods
-	sampledPods // a few from all over the cluster: a new node has no pod of its own to check the ranges with
 	namespaces
+	services
 	publishedParts
 	kinds // how many there are
 )
 
 var (
 	podRangeKinds = []kind{nodes, calicoPools, calicoV3Pools, ciliumNodes}
-	podKinds      = []kind{allPods, localPods, sampledPods}
+	// declinableKinds are those that a role may leave out. Each then has a gap of its own, which must not hide an outage.
+	declinableKinds = []kind{allPods, namespaces, services}
 )
 
 // resource says where the API serves a kind.
@@ -47,20 +47,21 @@ type resource struct {
 	optional bool
 }
 
-var (
-	nodeResource = resource{
-		version: corev1.SchemeGroupVersion, kind: "Node", plural: "nodes",
-		object: &corev1.Node{}, list: &corev1.NodeList{},
-	}
-	podResource = resource{
-		version: corev1.SchemeGroupVersion, kind: "Pod", plural: "pods",
-		object: &corev1.Pod{}, list: &corev1.PodList{},
-	}
-)
+var nodeResource = resource{
+	version: corev1.SchemeGroupVersion, kind: "Node", plural: "nodes",
+	object: &corev1.Node{}, list: &corev1.NodeList{},
+}
 
 var resources = [kinds]resource{
 	nodes: nodeResource, ownNode: nodeResource,
-	allPods: podResource, localPods: podResource, sampledPods: podResource,
+	allPods: {
+		version: corev1.SchemeGroupVersion, kind: "Pod", plural: "pods",
+		object: &corev1.Pod{}, list: &corev1.PodList{},
+	},
+	services: {
+		version: corev1.SchemeGroupVersion, kind: "Service", plural: "services",
+		object: &corev1.Service{}, list: &corev1.ServiceList{},
+	},
 	apiEndpoints: {
 		version: discoveryv1.SchemeGroupVersion, kind: "EndpointSlice", plural: "endpointslices",
 		object: &discoveryv1.EndpointSlice{}, list: &discoveryv1.EndpointSliceList{},
@@ -103,10 +104,6 @@ func (k kind) scope(o *Options) scope {
 		return scope{namespace: metav1.NamespaceDefault, fields: "metadata.name=kubernetes"}
 	case allPods:
 		return scope{fields: unfinished}
-	case localPods:
-		return scope{fields: fields.OneTermEqualSelector("spec.nodeName", o.NodeName).String()}
-	case sampledPods:
-		return scope{fields: "status.phase=Running,spec.hostNetwork=false"}
 	case publishedParts:
 		return scope{namespace: o.Namespace, labels: publication.Label + "=" + o.Publication}
 	default:

@@ -44,6 +44,8 @@ func strip(object metav1.Object) *record {
 		r.readNode(object)
 	case *corev1.Pod:
 		r.readPod(object)
+	case *corev1.Service:
+		r.readService(object)
 	case *discoveryv1.EndpointSlice:
 		for _, endpoint := range object.Endpoints {
 			for _, address := range endpoint.Addresses {
@@ -121,6 +123,23 @@ func (r *record) readPod(pod *corev1.Pod) {
 	}
 	if len(r.addresses) == 0 { // it can send nothing yet
 		r.node = ""
+	}
+}
+
+func (r *record) readService(service *corev1.Service) {
+	for _, ip := range service.Spec.ClusterIPs {
+		if ip != corev1.ClusterIPNone {
+			r.admitAddress(&r.ranges, ip)
+		}
+	}
+	for _, ip := range service.Spec.ExternalIPs {
+		r.admitAddress(&r.claimed, ip)
+	}
+	for _, ingress := range service.Status.LoadBalancer.Ingress {
+		// A proxy's address is another machine's, and no node takes it in.
+		if ingress.IPMode == nil || *ingress.IPMode != corev1.LoadBalancerIPModeProxy {
+			r.addAddresses(ingress.IP)
+		}
 	}
 }
 

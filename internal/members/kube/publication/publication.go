@@ -36,13 +36,15 @@ type Selectors struct {
 	FromNodes []string             `json:"fromNodes,omitempty"`
 	OnNodes   []string             `json:"onNodes,omitempty"`
 	FromPods  []policy.PodSelector `json:"fromPods,omitempty"`
+	// LoadBalancers picks the external addresses of all Services.
+	LoadBalancers bool `json:"loadBalancers,omitempty"`
 }
 
 // Union returns the selectors of both.
 func (s Selectors) Union(other Selectors) Selectors {
 	pods := slices.Concat(s.FromPods, other.FromPods)
 	slices.SortFunc(pods, policy.PodSelector.Compare)
-	return Selectors{union(s.FromNodes, other.FromNodes), union(s.OnNodes, other.OnNodes), slices.Compact(pods)}
+	return Selectors{union(s.FromNodes, other.FromNodes), union(s.OnNodes, other.OnNodes), slices.Compact(pods), s.LoadBalancers || other.LoadBalancers}
 }
 
 func union(a, b []string) []string {
