@@ -7,7 +7,7 @@ KUBE_BIN     := $(KUBE_PREFIX)/bin
 
 APISERVER_TEST = $(GO) test -tags apiserver -count=1 -exec "$(AS_ROOT) 'KUBE_BIN=$(KUBE_BIN)' 'PORTGUARD_TEST_BINARY=$(CURDIR)/bin/portguard'" $(TESTFLAGS)
 
-.PHONY: kube-programs test-apiserver bench-scale
+.PHONY: kube-programs test-apiserver bench-scale bench-rollout
 
 kube-programs: $(KUBE_BIN)/kube-apiserver $(KUBE_BIN)/etcd
 
@@ -19,8 +19,11 @@ $(KUBE_BIN)/kube-apiserver:
 $(KUBE_BIN)/etcd: | $(KUBE_BIN)/kube-apiserver
 	$(GO) build -C tools/etcd -ldflags '-s -w' -o '$@' .
 
-test-apiserver: build kube-programs ## Test the Kubernetes zones against a real API server (RUN=)
+test-apiserver: build kube-programs ## Test the Kubernetes zones and roll-outs against a real API server (RUN=)
 	$(APISERVER_TEST) -timeout 20m -run '$(RUN)' ./test/apiserver
 
 bench-scale: build kube-programs ## Measure the controller and the daemons against a real API server with 5,000 Nodes and 50,000 pods
 	$(APISERVER_TEST) -timeout 30m -run '^$$' -bench Scale -benchtime 1x ./test/apiserver
+
+bench-rollout: build kube-programs ## Measure what a roll-out to 500 and to 5,000 simulated nodes costs a real API server
+	$(APISERVER_TEST) -timeout 30m -run '^$$' -bench Rollout -benchtime 1x ./test/apiserver

@@ -29,8 +29,8 @@ image-push: image-programs ## Push that image to your registry (IMAGE=REGISTRY/p
 $(HELM_PREFIX)/bin/helm:
 	micromamba create --yes --quiet --prefix '$(HELM_PREFIX)' --override-channels --channel conda-forge kubernetes-helm=$(HELM_VERSION)
 
-manifest: $(HELM) ## Generate deploy/kubernetes/portguard.yaml from the chart, and copy the alert rules into it
-	cp deploy/monitoring/alerts.yaml deploy/helm/portguard/
+manifest: $(HELM) ## Generate deploy/kubernetes/portguard.yaml from the chart, and copy the alert rules and the CRDs into it
+	cp deploy/monitoring/alerts.yaml deploy/kubernetes/crds.yaml deploy/helm/portguard/
 	HELM='$(HELM)' $(GO) test -tags chart -count=1 -run '^TestManifestMatchesTheChart$$' ./test/chart -update
 
 test-chart: $(HELM) ## Check the chart, the plain manifest and the image builder

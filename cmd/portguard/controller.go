@@ -15,10 +15,11 @@ func (a *app) controllerCommand() *cobra.Command {
 	var options controller.Options
 	cmd := &cobra.Command{
 		Use:   "controller",
-		Short: "Watch the cluster once, and publish its members for every node",
+		Short: "Publish the cluster's members for every node, and roll policies out",
 		Long: `Watch Nodes, pods and the network plugins' objects, and publish compact member lists
 in ConfigMaps, for daemons that run with --members published. Give it the daemons'
-policy, whose selectors it publishes. Replicas elect one leader. It needs no privileges.`,
+policy, whose selectors it publishes. It also rolls each NodeGuardPolicy out to the
+daemons that run with --policy. Replicas elect one leader. It needs no privileges.`,
 		Example: "  portguard controller --config /etc/portguard/config.yaml",
 		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -55,6 +55,7 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 	flags.BoolVar(&options.Kube.Events, "node-events", false, "record each change of readiness as a Kubernetes Event")
 	flags.StringVar(&options.Kube.LiftTaint, "lift-taint", "", "take the taint with this `KEY` off this Node once it is guarded")
 	flags.DurationVar(&options.SummaryInterval, "summary-interval", time.Minute, "the `TIME` between log lines that sum up dropped packets; 0 for none")
+	flags.StringVar(&options.Policy, "policy", "", "follow the NodeGuardPolicy of this `NAME`; the file counts only until the first revision comes")
 	addMemberFlags(cmd, &options.Kube)
 	addBootUnitFlags(cmd, &bootUnit)
 	cmd.MarkFlagsRequiredTogether("tls-cert", "tls-key")

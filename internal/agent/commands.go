@@ -11,6 +11,7 @@ import (
 	"portguard/internal/members"
 	"portguard/internal/members/feed"
 	"portguard/internal/policy/config"
+	"portguard/internal/rollout"
 	"portguard/internal/state"
 )
 
@@ -157,6 +158,9 @@ func (r *reconciler) confirm(dryRun bool) (out Outcome, err error) {
 		return out, r.commit()
 	}
 	trial := r.Trial
+	if rollout.IsOrigin(trial.Target) {
+		return out, errRolledOut(trial.Target)
+	}
 	found, err := r.kernel.Status(nil, r.host)
 	if err != nil {
 		return out, err

@@ -32,6 +32,8 @@ type report struct {
 	// Config is the file that the daemon follows. It is empty if it was given Cluster.
 	Config  string
 	Cluster []string
+	// Follows names the NodeGuardPolicy that takes the place of both, if one does.
+	Follows string
 	// ConfigDirectory identifies the directory of Config, since a container has another under the same name.
 	ConfigDirectory string
 	Overrides       config.Overrides

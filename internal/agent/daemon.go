@@ -38,6 +38,8 @@ const (
 // DaemonOptions sets up the daemon.
 type DaemonOptions struct {
 	Source config.Source
+	// Policy, if set, names the NodeGuardPolicy that takes the place of Source.
+	Policy string
 	// Server has its address and certificates set. With no address nothing listens.
 	Server server.Options
 	// Kube has what the flags give.
@@ -57,7 +59,10 @@ type DaemonOptions struct {
 type daemon struct {
 	DaemonOptions
 	*session
-	files   *members.Files
+	node  Node
+	files *members.Files
+	// rollout is nil unless there is a Policy.
+	rollout *rolloutNode
 	cluster *kube.Supplier
 	feeds   feed.Supplier
 	drops   *dropRecord
@@ -85,7 +90,7 @@ type job struct {
 // Run enforces the policy and keeps the kernel in step with the file, the host and the cluster until ctx ends.
 // The whole process must be in the namespace that it guards. Returning opens nothing.
 func (n Node) Run(ctx context.Context, options DaemonOptions) (err error) {
-	d := &daemon{DaemonOptions: options, wake: members.NewSignal(), notices: members.NewSignal(), jobs: make(chan job)}
+	d := &daemon{DaemonOptions: options, node: n, wake: members.NewSignal(), notices: members.NewSignal(), jobs: make(chan job)}
 	if len(d.Source.Cluster) > 0 {
 		// Unlike a file, a mistake in a flag will not be put right while we run.
 		d.Source.Path = ""
@@ -118,6 +123,9 @@ func (n Node) Run(ctx context.Context, options DaemonOptions) (err error) {
 	d.becomeDaemon(d.Source)
 	d.feeds.Wake, d.Kube.Wake, d.Kube.Logger = d.wake, d.wake, d.Logger
 	d.files, d.cluster = members.FollowFiles(ctx, d.Source, d.wake, d.Logger), &kube.Supplier{Options: d.Kube}
+	if err := d.joinRollout(ctx); err != nil {
+		return err
+	}
 	d.published.Store(&published{report: report{Reason: "the daemon is starting"}})
 	for failure, serve := range map[string]func(context.Context) error{
 		"other commands cannot reach the daemon":         d.serveControl,
@@ -154,7 +162,7 @@ func (d *daemon) loop(ctx context.Context) error {
 		if next.run != nil {
 			next.run()
 		}
-		d.reconcile()
+		d.rollout.around(d.reconcile)
 		// On a kernel that has neither layer, trying again is of no use.
 		if err := errors.Join(d.passErr, d.file.err); first && d.enforced == nil && errors.Is(err, layer.ErrUnavailable) {
 			return err
@@ -169,6 +177,7 @@ func (d *daemon) loop(ctx context.Context) error {
 		next = d.await(ctx, min(max(restFactor*time.Since(started), minRest), maxRest))
 	}
 	notify("STOPPING=1")
+	d.rollout.withdraw()
 	d.Logger.Info("stopping; the kernel goes on enforcing")
 	return nil
 }
@@ -180,7 +189,11 @@ func (d *daemon) followed() []*policy.Policy {
 
 func (d *daemon) gather(ctx context.Context) (following []*policy.Policy) {
 	following, d.reading = d.followed(), d.files.Latest()
-	d.in = members.Gather(ctx, members.Inputs{Policies: slices.Clone(following), Facts: d.in.Facts}, d.files, d.cluster, &d.feeds)
+	var wanted members.Supplier = d.files
+	if d.rollout != nil {
+		wanted = d.rollout
+	}
+	d.in = members.Gather(ctx, members.Inputs{Policies: slices.Clone(following), Facts: d.in.Facts}, wanted, d.cluster, &d.feeds)
 	return following
 }
 
@@ -220,7 +233,7 @@ func (d *daemon) returnMemory() {
 // nextPass returns how long the loop may sleep if nothing wakes it.
 func (d *daemon) nextPass() time.Duration {
 	wait, now := checkInterval, d.now()
-	waits := []time.Duration{d.repairDelay, now.Until(d.file.retryAt), now.Until(d.upkeep.retryAt)}
+	waits := []time.Duration{d.repairDelay, now.Until(d.file.retryAt), now.Until(d.upkeep.retryAt), d.rollout.soakLeft()}
 	if d.onTrial() {
 		waits = append(waits, max(now.Until(d.Trial.Deadline), time.Millisecond))
 	}

@@ -45,6 +45,8 @@ func (n Node) handOver(ctx context.Context, request *config.Request, options Opt
 	daemon, report, err := n.reach(ctx, holder)
 	ownFile := err == nil && request.Path != "" && members.Resolved(request.Path) == members.Resolved(report.Config)
 	switch trial := options.ConfirmWithin > 0; {
+	case err == nil && report.Follows != "":
+		return out, errRolledOut(report.Follows)
 	case ownFile && (report.Held || options.Force && !trial || report.OnTrial && trial):
 	case !trial && holder.Config != "" && holder.PID != 0:
 		return out, fmt.Errorf("%w\nto try a change safely, make it in a copy and run `portguard apply --config COPY --confirm-within 60s`", busy)

@@ -81,7 +81,7 @@ func (d *daemon) noteTrial() {
 	last := d.lastTrial
 	switch d.lastTrial = d.Trial; {
 	case d.Trial != nil && (last == nil || last.ID != d.Trial.ID):
-		d.Logger.Info("a policy is on trial; `portguard confirm` keeps it", "left", d.now().Until(d.Trial.Deadline).Round(time.Second))
+		d.Logger.Info("a policy is on trial; "+confirmerOf(d.Trial)+" keeps it", "left", d.now().Until(d.Trial.Deadline).Round(time.Second))
 	case d.Trial != nil || last == nil:
 	case d.Good != nil && d.Good.Same(&last.Revision.Request):
 		d.Logger.Info("the trial is confirmed")

@@ -10,6 +10,7 @@ import (
 	"portguard/internal/members"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
+	"portguard/internal/rollout"
 	"portguard/internal/state"
 )
 
@@ -63,7 +64,7 @@ func (d *daemon) publish() {
 		notify("STATUS=" + now.statusLine())
 	}
 	// Also when not ready: waiting for a policy is a state of a daemon that has started.
-	if reloaded := d.reloadsAsked == 0 || d.lastFile != nil && d.lastFile.Reloads >= d.reloadsAsked; !d.announced && reloaded {
+	if reloaded := d.reloadsAsked == 0 || d.rollout != nil || d.lastFile != nil && d.lastFile.Reloads >= d.reloadsAsked; !d.announced && reloaded {
 		notify("READY=1")
 		d.announced = true
 	}
@@ -85,7 +86,7 @@ func (d *daemon) whyNotInSync() string {
 	problem := cmp.Or(d.fileProblem(), d.upkeep.err, d.passErr)
 	switch {
 	case d.onTrial():
-		return "a policy is on trial; `portguard confirm` keeps it"
+		return "a policy is on trial; " + confirmerOf(d.Trial) + " keeps it"
 	case problem != nil:
 		return problem.Error()
 	case d.in.File == nil:
@@ -132,6 +133,9 @@ func (d *daemon) report() report {
 	now := d.published.Load()
 	r := now.report
 	r.Config, r.Cluster, r.Overrides = d.Source.Path, d.Source.Cluster, d.Source.Overrides
+	if d.rollout != nil {
+		r.Follows = rollout.Origin(d.Policy)
+	}
 	r.ConfigDirectory = directoryID(filepath.Dir(d.Source.Path))
 	if r.InSync && (now.reading == nil || now.reading.Stale()) {
 		r.InSync, r.Reason = false, cmp.Or(r.Reason, justChanged)

@@ -133,7 +133,7 @@ func (v *view) gaps(daemon bool) []loader.Gap {
 	}
 	switch {
 	case v.Trial != nil:
-		add("trial", "the policy is on trial; `portguard confirm` keeps it, and `portguard rollback` undoes it")
+		add("trial", "the policy is on trial; "+confirmerOf(v.Trial)+" keeps it, and `portguard rollback` undoes it")
 		if detail := v.whyTrialStays(daemon); detail != "" {
 			add("trial-stuck", detail)
 		}

@@ -58,6 +58,7 @@ func (n Node) withTimer(options Options, apply func(Options) (Outcome, error)) (
 	defer func() {
 		_ = applying.Close()
 		_, _ = io.Copy(io.Discard, progress)
+		go func() { _ = timer.Wait() }() // A daemon outlives it.
 	}()
 	return apply(options)
 }

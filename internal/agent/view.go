@@ -9,6 +9,7 @@ import (
 
 	"portguard/internal/loader"
 	"portguard/internal/policy/config"
+	"portguard/internal/rollout"
 	"portguard/internal/state"
 )
 
@@ -104,6 +105,9 @@ func (v *view) daemonJudges() bool {
 // readWanted reads the file as the last writer would: its path and its flags stand unless others are given.
 func (v *view) readWanted() (*state.Revision, error) {
 	source := v.source
+	if current := v.current(); current != nil && rollout.IsOrigin(current.Path) && (v.report == nil && !source.Named || v.daemonJudges() && v.report.Follows != "") {
+		return current, nil
+	}
 	var last config.Request
 	if v.report != nil {
 		last = config.Request{Path: v.report.Config, Overrides: v.report.Overrides}

@@ -35,32 +35,38 @@ const (
 // joinPorts are those that a machine needs before it has a Node.
 var joinPorts = []uint16{6443, 9345, 22623, 3988, 50001}
 
-// machine is thisNode: a lab topology with a line to the control plane, on which the real daemon runs.
+// machine is a lab topology with a line to the control plane, on which the real daemon runs.
 type machine struct {
 	*lab.Topology
 	t      testing.TB
+	name   string
 	dir    string
 	env    []string
 	daemon *lab.Process
 }
 
-// newMachine returns an unguarded machine, having shown that outsiders reach its ports.
-func newMachine(t testing.TB) *machine {
-	m := &machine{Topology: labtest.Topology(t), t: t, dir: t.TempDir()}
+func machineOn(t testing.TB, topology *lab.Topology, name string) *machine {
+	m := &machine{Topology: topology, t: t, name: name, dir: t.TempDir()}
 	m.env = []string{
 		"PORTGUARD_CONFIG=" + m.path("config.yaml"), "PORTGUARD_STATE_DIR=" + m.path("state"), "PORTGUARD_BPFFS=" + labtest.BPFFS(t),
-		"PORTGUARD_NODE_NAME=" + thisNode, "PORTGUARD_KUBECONFIG=" + kubeconfigOf(t, directToken),
+		"PORTGUARD_NODE_NAME=" + name, "PORTGUARD_KUBECONFIG=" + kubeconfigOf(t, directToken),
 	}
-	labtest.Check(t, lab.Veth(m.Node.Namespace, "eth1", control, "node"))
 	t.Cleanup(func() {
-		labtest.Check(t, control.Delete("node"))
 		if t.Failed() {
-			t.Log(m.log())
+			t.Logf("%s:\n%s", name, m.log())
 		}
 	})
+	m.setPolicy("")
+	return m
+}
+
+// newMachine returns thisNode, unguarded, having shown that outsiders reach its ports.
+func newMachine(t testing.TB) *machine {
+	m := machineOn(t, labtest.Topology(t), thisNode)
+	labtest.Check(t, lab.Veth(m.Node.Namespace, "eth1", control, "node"))
+	t.Cleanup(func() { labtest.Check(t, control.Delete("node")) })
 	labtest.Check(t, m.Node.Address("eth1", "192.0.2.2/24"), control.Address("node", "192.0.2.254/24"))
 	labtest.Echo(t, m.Node.Namespace, "tcp", append(joinPorts, kubeletPort, etcdPort)...)
-	m.setPolicy("")
 	m.admits(m.Outsider, kubeletPort, etcdPort)
 	return m
 }

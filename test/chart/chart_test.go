@@ -159,19 +159,20 @@ func TestLongReleaseNameFitsAJob(t *testing.T) {
 
 func TestMistakesAreRefused(t *testing.T) {
 	for option, want := range map[string]string{
-		"policyText=version: 1,policy.mode=audit":     "policy.mode=audit would be ignored",
-		"existingConfigMap=mine,policy.mode=disabled": "policy.mode=disabled would be ignored",
-		"policy.kubernetes.guardPods=off":             "guardPods",
-		"priviledged=false":                           "priviledged",
-		"policy.profile=calico":                       "profile",
-		"endpoints.port=70000":                        "port",
-		"host.bpffs=relative":                         "bpffs",
-		"uninstall.timeout=soon":                      "timeout",
-		"maxUnavailable=0":                            "maxUnavailable",
-		"node.liftTaint=key:NoSchedule":               "liftTaint",
-		"podMonitor.enabled=true":                     "endpoints.loopbackOnly=false",
-		"endpoints.metricsClientAuth=true":            "endpoints.tlsSecret",
-		`policyFiles.config\.yaml=version:1`:          "policyText",
+		"policyText=version: 1,policy.mode=audit":         "policy.mode=audit would be ignored",
+		"existingConfigMap=mine,policy.mode=disabled":     "policy.mode=disabled would be ignored",
+		"policy.kubernetes.guardPods=off":                 "guardPods",
+		"nodeGuardPolicy.name=a,controller.enabled=false": "needs controller.enabled",
+		"priviledged=false":                               "priviledged",
+		"policy.profile=calico":                           "profile",
+		"endpoints.port=70000":                            "port",
+		"host.bpffs=relative":                             "bpffs",
+		"uninstall.timeout=soon":                          "timeout",
+		"maxUnavailable=0":                                "maxUnavailable",
+		"node.liftTaint=key:NoSchedule":                   "liftTaint",
+		"podMonitor.enabled=true":                         "endpoints.loopbackOnly=false",
+		"endpoints.metricsClientAuth=true":                "endpoints.tlsSecret",
+		`policyFiles.config\.yaml=version:1`:              "policyText",
 	} {
 		if _, err := template("--set=" + option); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want an error that names %s", option, err, want)
@@ -207,7 +208,7 @@ func TestTheChartStandsAlone(t *testing.T) {
 // `helm upgrade --reuse-values` gives the templates the first chart's values.yaml, in which these are missing.
 func TestValuesThatAnOlderChartLackedHaveTheirDefaults(t *testing.T) {
 	older := "--set=controller=null,host.bootUnit=null,rbac=null,serviceAccount=null,commonLabels=null,fullnameOverride=null," +
-		"uninstall.cleanUp=null,podMonitor.relabelings=null"
+		"checkPolicy=null,nodeGuardPolicy=null,uninstall.cleanUp=null,podMonitor.relabelings=null"
 	const monitored = "--set=podMonitor.enabled=true,prometheusRule.enabled=true,endpoints.loopbackOnly=false"
 	if diff := cmp.Diff(render(t, monitored), render(t, monitored, older)); diff != "" {
 		t.Error(diff)
@@ -216,7 +217,9 @@ func TestValuesThatAnOlderChartLackedHaveTheirDefaults(t *testing.T) {
 
 func TestNamesAndLabels(t *testing.T) {
 	for key, object := range render(t, everything, "--set=fullnameOverride=guard,commonLabels.owner=net") {
-		if _, name, _ := strings.Cut(key, "/"); !strings.HasPrefix(name, "guard") {
+		if _, name, _ := strings.Cut(key, "/"); strings.HasPrefix(key, "CustomResourceDefinition/") {
+			continue
+		} else if !strings.HasPrefix(name, "guard") {
 			t.Errorf("%s keeps its name", key)
 		}
 		if owner, _, _ := unstructured.NestedString(object, "metadata", "labels", "owner"); owner != "net" {

@@ -24,6 +24,15 @@ policyText: ""
 policyFiles: {}
 # A ConfigMap of your own with a key config.yaml. Replaces the three values above.
 existingConfigMap: ""
+# A hook runs `portguard check` first, so that a broken policy fails the install or the upgrade.
+checkPolicy: true
+
+# Follow a NodeGuardPolicy, which the controller rolls out in stages; see docs/rollout.md.
+# The policy above guards each node until its first revision comes.
+nodeGuardPolicy:
+  name: ""
+  # false: you apply deploy/kubernetes/crds.yaml yourself.
+  installCRDs: true
 
 # Watches Nodes and pods once for the whole cluster, and publishes the members.
 controller:
@@ -126,6 +135,6 @@ resources:
 podLabels: {}
 podAnnotations: {}
 extraEnv: []
-# The controller gets them too, read-only. For instance zone files, or the certificates that `healthChecks` name.
+# The controller and the check get them too, read-only. For instance zone files, or the certificates that `healthChecks` name.
 extraVolumes: []
 extraVolumeMounts: []

@@ -21,6 +21,7 @@ type record struct {
 	labels    labelSet
 	// claimed holds the externalIPs of a Service, whose addresses are its load balancer's and whose ranges its ClusterIPs.
 	claimed []netip.Prefix
+	kubelet kubelet
 	// node is the name of the Node that runs a pod.
 	node string
 	// doubtful is set if the ranges count only where there is a sign of pods in them.
@@ -34,7 +35,7 @@ type record struct {
 func (r *record) equal(other *record) bool {
 	return other != nil && slices.Equal(r.addresses, other.addresses) && slices.Equal(r.ranges, other.ranges) &&
 		slices.Equal(r.claimed, other.claimed) && slices.Equal(r.labels, other.labels) && slices.Equal(r.refused, other.refused) &&
-		r.node == other.node && r.doubtful == other.doubtful && r.part == other.part
+		r.kubelet == other.kubelet && r.node == other.node && r.doubtful == other.doubtful && r.part == other.part
 }
 
 // GetObjectKind and DeepCopyObject let a record stand in a list that a reflector reads.

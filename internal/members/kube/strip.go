@@ -82,6 +82,7 @@ func (r *record) readNode(node *corev1.Node) {
 			r.addAddresses(address.Address)
 		}
 	}
+	r.kubelet = kubeletOf(node, r.addresses)
 	for _, key := range addressAnnotations {
 		r.addAddresses(node.Annotations[key])
 	}

@@ -4,6 +4,7 @@ image:
   digest: sha256:0000000000000000000000000000000000000000000000000000000000000000
   pullSecrets: [registry]
 policyFiles: {monitoring.txt: 10.9.0.0/16}
+nodeGuardPolicy: {name: nodes}
 privileged: false
 endpoints: {port: 9790, loopbackOnly: false, tlsSecret: serving, metricsClientAuth: true}
 apiServer: {host: "fd00::1"}

@@ -101,7 +101,7 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{/* The security context of the controller and the hook. */}}
+{{/* The security context of the controller and the hooks. */}}
 {{- define "portguard.unprivileged" -}}
 runAsNonRoot: true
 runAsUser: 65534
@@ -118,6 +118,23 @@ seccompProfile:
 {{- $tolerations := last . | default list -}}
 {{- with (first .).Values.node.liftTaint }}{{ $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}{{ end -}}
 {{- toYaml $tolerations -}}
+{{- end -}}
+
+{{/* For a pod that must run before there is a CNI or a lifted taint. Not "everything": it must keep off nodes that are down or drained. */}}
+{{- define "portguard.startTolerations" -}}
+{{- $tolerations := concat (.Values.uninstall.tolerations | default list) ((.Values.controller).tolerations | default list) -}}
+{{- range list "node-role.kubernetes.io/control-plane" "CriticalAddonsOnly" "node.kubernetes.io/not-ready" "node.kubernetes.io/network-unavailable" "node.cloudprovider.kubernetes.io/uninitialized" "node.cilium.io/agent-not-ready" -}}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") -}}
+{{- end -}}
+{{- include "portguard.tolerations" (list . (uniq $tolerations)) -}}
+{{- end -}}
+
+{{/* For a pod that only reads the policy. */}}
+{{- define "portguard.readOnlyMounts" -}}
+{{ include "portguard.policyMount" . }}
+{{- range .Values.extraVolumeMounts }}
+- {{ set (omit . "mountPropagation") "readOnly" true | toJson }}
+{{- end }}
 {{- end -}}
 
 {{/* A folder, not a subPath, which the kubelet would never update. */}}

@@ -1,8 +1,5 @@
-{{- $mode := (.Values.policy).mode | default "enforce" }}
-{{- if and (ne $mode "enforce") (ne $mode (include "portguard.mode" .)) }}
-{{- fail (printf "policy.mode=%s would be ignored, since policyText or existingConfigMap replaces policy: write the mode in that file, and set policy.mode=null" $mode) }}
-{{- end }}
-{{- if not .Values.existingConfigMap }}
+{{/* The policy and its files, as the keys of a ConfigMap. */}}
+{{- define "portguard.policyData" }}
 {{- $files := deepCopy (.Values.policyFiles | default dict) }}
 {{- if hasKey $files "config.yaml" }}
 {{- fail "policyFiles must not hold config.yaml: give the policy itself as policy or policyText" }}
@@ -16,8 +13,6 @@
 {{- $_ := unset $files $name }}
 {{- end }}
 {{- end }}
-apiVersion: v1
-kind: ConfigMap
 {{- with $files }}
 data:
   {{- toYaml . | nindent 2 }}
@@ -26,6 +21,16 @@ data:
 binaryData:
   {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- end }}
+
+{{- $mode := (.Values.policy).mode | default "enforce" }}
+{{- if and (ne $mode "enforce") (ne $mode (include "portguard.mode" .)) }}
+{{- fail (printf "policy.mode=%s would be ignored, since policyText or existingConfigMap replaces policy: write the mode in that file, and set policy.mode=null" $mode) }}
+{{- end }}
+{{- if not .Values.existingConfigMap }}
+apiVersion: v1
+kind: ConfigMap
+{{- include "portguard.policyData" . }}
 metadata:
   {{- include "portguard.metadata" (list . (include "portguard.name" .)) | nindent 2 }}
 {{- end }}

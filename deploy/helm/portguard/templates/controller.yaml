@@ -1,11 +1,6 @@
 {{- if include "portguard.hasController" . }}
 {{- $controller := .Values.controller | default dict }}
 {{- $selector := set (include "portguard.identity" . | fromYaml) "app.kubernetes.io/component" "controller" }}
-{{- /* It must run before there is a CNI or a lifted taint. Not "everything": it must keep off nodes that are down or drained. */}}
-{{- $tolerations := concat (.Values.uninstall.tolerations | default list) ($controller.tolerations | default list) }}
-{{- range list "node-role.kubernetes.io/control-plane" "CriticalAddonsOnly" "node.kubernetes.io/not-ready" "node.kubernetes.io/network-unavailable" "node.cloudprovider.kubernetes.io/uninitialized" "node.cilium.io/agent-not-ready" }}
-{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
-{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -29,8 +24,16 @@ spec:
       nodeSelector:
         {{- merge (dict "kubernetes.io/os" "linux") ($controller.nodeSelector | default dict) | toYaml | nindent 8 }}
       tolerations:
-        {{- include "portguard.tolerations" (list . (uniq $tolerations)) | nindent 8 }}
+        {{- include "portguard.startTolerations" . | nindent 8 }}
       affinity:
+        {{- if (.Values.nodeGuardPolicy).name }}
+        # It dials the kubelets during a roll-out, and a policy may admit only the control plane to them.
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+        {{- end }}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
@@ -53,10 +56,7 @@ spec:
             {{- include "portguard.unprivileged" . | nindent 12 }}
           # It reads the policy for its selectors.
           volumeMounts:
-            {{- include "portguard.policyMount" . | nindent 12 }}
-            {{- range .Values.extraVolumeMounts }}
-            - {{ set (omit . "mountPropagation") "readOnly" true | toJson }}
-            {{- end }}
+            {{- include "portguard.readOnlyMounts" . | nindent 12 }}
       volumes:
         {{- include "portguard.policyVolume" . | nindent 8 }}
         {{- with .Values.extraVolumes }}

@@ -61,6 +61,10 @@ spec:
             - name: PORTGUARD_PUBLICATION
               value: {{ include "portguard.publication" . }}
             {{- end }}
+            {{- with (.Values.nodeGuardPolicy).name }}
+            - name: PORTGUARD_POLICY
+              value: {{ quote . }}
+            {{- end }}
             - name: PORTGUARD_LISTEN
               value: "{{ if $endpoints.loopbackOnly }}127.0.0.1{{ end }}:{{ $endpoints.port }}"
             {{- if $endpoints.tlsSecret }}

@@ -32,6 +32,18 @@
 {{- else }}
 {{- include "portguard.watchRules" . }}
 {{- end }}
+{{- with (.Values.nodeGuardPolicy).name }}
+- apiGroups: [portguard.internal]
+  resources: [nodeguardpolicies]
+  resourceNames: [{{ quote . }}]
+  verbs: [get]
+- apiGroups: [portguard.internal]
+  resources: [nodeguardstates]
+  verbs: [get, list, watch, create]
+- apiGroups: [portguard.internal]
+  resources: [nodeguardstates/status]
+  verbs: [patch]
+{{- end }}
 {{- if .Values.node.condition }}
 - apiGroups: [""]
   resources: [nodes/status]
@@ -46,6 +58,21 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
+{{- end }}
+{{- end }}
+
+{{- define "portguard.controllerRules" }}
+{{- include "portguard.watchRules" . }}
+{{- if (.Values.nodeGuardPolicy).name }}
+- apiGroups: [portguard.internal]
+  resources: [nodeguardpolicies]
+  verbs: [list, watch]
+- apiGroups: [portguard.internal]
+  resources: [nodeguardpolicies/status]
+  verbs: [patch]
+- apiGroups: [portguard.internal]
+  resources: [nodeguardstates]
+  verbs: [list, watch, patch, delete]
 {{- end }}
 {{- end }}
 
@@ -76,6 +103,6 @@
 {{- $daemon := dict "root" . "suffix" "" "clusterRules" (include "portguard.daemonRules" .) }}
 {{- if include "portguard.hasController" . }}
 {{- $_ := set $daemon "namespaceRules" (include "portguard.subscriberRules" .) }}
-{{- include "portguard.account" (dict "root" . "suffix" "-controller" "clusterRules" (include "portguard.watchRules" .) "namespaceRules" (include "portguard.publisherRules" .)) }}
+{{- include "portguard.account" (dict "root" . "suffix" "-controller" "clusterRules" (include "portguard.controllerRules" .) "namespaceRules" (include "portguard.publisherRules" .)) }}
 {{- end }}
 {{- include "portguard.account" $daemon }}

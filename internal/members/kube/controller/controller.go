@@ -1,4 +1,5 @@
-// Package controller watches the cluster once for all its nodes, and publishes the members for their daemons.
+// Package controller watches the cluster once for all its nodes, publishes the members for their daemons,
+// and rolls NodeGuardPolicies out.
 package controller
 
 import (
@@ -7,13 +8,16 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
+	"k8s.io/client-go/dynamic"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"portguard/internal/members"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy/config"
+	"portguard/internal/rollout"
 )
 
 // requestTime is the API server's own limit on a request.
@@ -26,7 +30,7 @@ type Options struct {
 	Kube   kube.Options
 }
 
-// Run stands for election, and publishes while it leads, until ctx ends.
+// Run stands for election, and works while it leads, until ctx ends.
 func Run(ctx context.Context, options Options) (err error) {
 	if options.Kube, err = options.Kube.WithDefaults(); err != nil {
 		return err
@@ -38,7 +42,11 @@ func Run(ctx context.Context, options Options) (err error) {
 	if err != nil {
 		return fmt.Errorf("no way to reach the Kubernetes API: %w; set --kubeconfig, or run in a pod with a service account token", err)
 	}
-	settings.QPS = -1 // the publisher paces itself
+	settings.QPS = -1                             // the publisher and the roll-out pace themselves
+	custom, err := dynamic.NewForConfig(settings) // with no time limit, which would end its watches
+	if err != nil {
+		return err
+	}
 	settings.Timeout = requestTime
 	core, err := corev1client.NewForConfig(settings)
 	if err != nil {
@@ -57,9 +65,20 @@ func Run(ctx context.Context, options Options) (err error) {
 	files := members.FollowFiles(ctx, options.Source, options.Kube.Wake, log)
 	return lock.campaign(ctx, func(ctx context.Context) {
 		log.Info("leading", "identity", lock.Identity())
-		if err := newPublisher(options.Kube, files, core.ConfigMaps(options.Kube.Namespace), lock).run(ctx); err != nil {
+		defer log.Info("no longer leading")
+		rollouts := &rollout.Controller{Client: custom, Logger: log, NeedsChanged: options.Kube.Wake}
+		publisher := newPublisher(options.Kube, policies{file: files, rollouts: rollouts, log: log}, core.ConfigMaps(options.Kube.Namespace), lock)
+		if err := publisher.follow(ctx); err != nil {
 			log.Error("cannot follow the cluster", "error", err)
+			return
 		}
-		log.Info("no longer leading")
+		rollouts.Nodes, rollouts.Leads = publisher.cluster.Nodes, func() bool {
+			_, held := lock.held()
+			return held
+		}
+		var work sync.WaitGroup
+		work.Go(func() { rollouts.Run(ctx) })
+		publisher.run(ctx)
+		work.Wait()
 	})
 }

@@ -3,36 +3,45 @@ package controller
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"time"
 
 	"portguard/internal/members"
 	"portguard/internal/members/kube"
 	"portguard/internal/members/kube/publication"
+	"portguard/internal/policy"
 )
 
 // lingerTime is how long a selector that has left the policy is still published: each node gets the new file in its own time.
 const lingerTime = 10 * time.Minute
 
-// policyFile says what has to be published.
-type policyFile struct {
-	files members.Supplier
-	log   *slog.Logger
+// policies says what has to be published, for the file and for the NodeGuardPolicies.
+type policies struct {
+	file, rollouts members.Supplier
+	log            *slog.Logger
 
 	last *members.File
-	// good is what the last file without a mistake needed, and since is when that was first seen.
+	// fromFile is the last without a mistake.
+	fromFile []*policy.Policy
+	all      []*policy.Policy
+	// good is what all of them need, and since is when that was first seen.
 	good  kube.Needs
 	since time.Time
 }
 
-// needs returns what the file needs, with the selectors that are published already for as long as a node may need them.
-func (p *policyFile) needs(ctx context.Context, published publication.Selectors, now time.Time) kube.Needs {
+// needs returns what they need, with the selectors that are published already for as long as a node may need them.
+func (p *policies) needs(ctx context.Context, published publication.Selectors, now time.Time) kube.Needs {
 	var in members.Inputs
-	if p.files.Supply(ctx, &in); in.File != nil && in.File != p.last {
+	if p.file.Supply(ctx, &in); in.File != nil && in.File != p.last {
 		if p.last = in.File; p.last.Err != nil {
 			p.log.Warn("the policy cannot be read, so the selectors stay as they are", "error", p.last.Err)
 		} else {
-			p.good, p.since = kube.NeedsOf(p.last.Request.Policy), now
+			p.fromFile = []*policy.Policy{p.last.Request.Policy}
 		}
+	}
+	in.Policies = slices.Clone(p.fromFile)
+	if p.rollouts.Supply(ctx, &in); !slices.Equal(in.Policies, p.all) {
+		p.all, p.good, p.since = in.Policies, kube.NeedsOf(in.Policies...), now
 	}
 	needs := p.good
 	needs.OwnNodeOnly = false // a node may have another file

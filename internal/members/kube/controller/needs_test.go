@@ -12,6 +12,7 @@ import (
 	"portguard/internal/members/kube/publication"
 	"portguard/internal/policy/config"
 	"portguard/internal/policy/policytest"
+	"portguard/internal/rollout"
 )
 
 type fixedFile struct{ *members.File }
@@ -24,7 +25,7 @@ func TestASelectorLingersAfterItLeavesAGoodFile(t *testing.T) {
 		return &members.File{Request: &config.Request{Policy: policytest.MustParse(t, text, nil)}}
 	}
 	file, second := new(fixedFile), picking("second")
-	p := policyFile{files: file, log: slog.New(slog.DiscardHandler)}
+	p := policies{file: file, rollouts: new(rollout.Controller), log: slog.New(slog.DiscardHandler)}
 	now, published := time.Now(), publication.Selectors{FromNodes: []string{"found"}}
 	for i, step := range []struct {
 		after time.Duration

@@ -35,7 +35,7 @@ const (
 // publisher keeps the publication in step with the cluster, for one term of a leader.
 type publisher struct {
 	options    kube.Options
-	policy     policyFile
+	policies   policies
 	configMaps corev1client.ConfigMapInterface
 	lease      *lease
 	cluster    *kube.Cluster
@@ -48,20 +48,22 @@ type publisher struct {
 	failing bool
 }
 
-func newPublisher(options kube.Options, files members.Supplier, configMaps corev1client.ConfigMapInterface, lock *lease) *publisher {
+func newPublisher(options kube.Options, wanted policies, configMaps corev1client.ConfigMapInterface, lock *lease) *publisher {
 	return &publisher{
-		options: options, policy: policyFile{files: files, log: options.Logger},
+		options: options, policies: wanted,
 		configMaps: configMaps, lease: lock, events: rate.NewLimiter(eventRate, eventBurst),
 	}
 }
 
-func (p *publisher) run(ctx context.Context) (err error) {
-	began := time.Now()
-	p.options.Needs = p.policy.needs(ctx, publication.Selectors{}, began)
-	if p.cluster, err = kube.Start(ctx, p.options); err != nil {
-		return err
-	}
-	for ctx.Err() == nil {
+// follow starts the watches.
+func (p *publisher) follow(ctx context.Context) (err error) {
+	p.options.Needs = p.policies.needs(ctx, publication.Selectors{}, time.Now())
+	p.cluster, err = kube.Start(ctx, p.options)
+	return err
+}
+
+func (p *publisher) run(ctx context.Context) {
+	for began := time.Now(); ctx.Err() == nil; {
 		wait := retryTime
 		// A first publication of partial lists would be safe, and would have every daemon fetch every shard twice.
 		if survey := p.survey(ctx); survey.Published != nil && (p.index != nil || isFinal(survey) || time.Since(began) > firstListTime) {
@@ -74,7 +76,6 @@ func (p *publisher) run(ctx context.Context) (err error) {
 		}
 		sleep(ctx, wait, p.options.Wake)
 	}
-	return nil
 }
 
 func (p *publisher) survey(ctx context.Context) kube.Survey {
@@ -86,7 +87,7 @@ func (p *publisher) survey(ctx context.Context) kube.Survey {
 	} else if part := found.Published[p.options.Publication]; part != nil && part.Index != nil {
 		published = part.Index.Selectors
 	}
-	p.cluster.SetNeeds(p.policy.needs(ctx, published, time.Now()))
+	p.cluster.SetNeeds(p.policies.needs(ctx, published, time.Now()))
 	return p.cluster.Survey()
 }
 
