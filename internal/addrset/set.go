@@ -65,6 +65,14 @@ func (s Set) Contains(ip netip.Addr) bool {
 	return i < len(ranges) && !addr.Less(ranges[i].First)
 }
 
+// Overlaps reports whether the set holds any address of a masked prefix.
+func (s Set) Overlaps(p netip.Prefix) bool {
+	first, family := Number(p.Addr())
+	ranges := s.ranges[family]
+	i := sort.Search(len(ranges), func(i int) bool { return !ranges[i].Last.Less(first) })
+	return i < len(ranges) && !first.withLowBits(p.Addr().BitLen()-p.Bits()).Less(ranges[i].First)
+}
+
 // Equal reports whether both sets hold the same addresses.
 func (s Set) Equal(other Set) bool {
 	return slices.Equal(s.ranges[IPv4], other.ranges[IPv4]) && slices.Equal(s.ranges[IPv6], other.ranges[IPv6])

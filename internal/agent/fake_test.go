@@ -57,6 +57,7 @@ func (f *fake) start(timers *state.Trial) *reconciler {
 		cuts: func(_, _ *policy.Ruleset, _ *host.Snapshot, _ string) ([]inventory.Cut, inventory.Notes, error) {
 			return nil, nil, nil
 		},
+		keepBans: func(loader.BanLayers, *host.Snapshot) error { return nil },
 		stopTimers: func(except string) {
 			f.mayDie()
 			maps.DeleteFunc(f.timers, func(id string, _ *state.Trial) bool { return id != except })

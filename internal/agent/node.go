@@ -32,6 +32,7 @@ type session struct {
 	guard *loader.Guard
 	dir   *state.Store
 	lock  *state.Lock
+	bans  banKeeper
 }
 
 func (n Node) newSession() (s *session, err error) {
@@ -42,9 +43,10 @@ func (n Node) newSession() (s *session, err error) {
 	if s.guard, err = loader.New(n.BPFFS); err != nil {
 		return nil, err
 	}
+	s.bans = banKeeper{kernel: s.guard, dir: s.dir}
 	s.machine = machine{
 		kernel: s.guard, store: s.dir, readHost: host.Read, readFile: config.ReadFile, cuts: inventory.Cuts,
-		now: state.Now, wallClock: time.Now, stopTimers: state.StopTimers,
+		now: state.Now, wallClock: time.Now, stopTimers: state.StopTimers, keepBans: s.bans.keep,
 	}
 	s.loaded = func(*state.Revision, loader.Result) {}
 	return s, nil
@@ -248,5 +250,11 @@ func (n Node) Remove(ctx context.Context) (Outcome, error) {
 		return Outcome{}, err
 	}
 	defer s.close()
-	return s.remove()
+	out, err := s.remove()
+	if err == nil {
+		var found bool
+		found, err = s.dir.Forget()
+		out.Changed = out.Changed || found
+	}
+	return out, err
 }

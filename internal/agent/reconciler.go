@@ -43,6 +43,7 @@ type machine struct {
 	now        func() state.Instant
 	wallClock  func() time.Time
 	stopTimers func(except string)
+	keepBans   func(loader.BanLayers, *host.Snapshot) error
 }
 
 // reconciler decides which policy the kernel holds. Its owner holds the lock, and uses it from one goroutine.
@@ -252,10 +253,14 @@ func (r *reconciler) refreshed(base *state.Revision) *state.Revision {
 
 // withFeedsOf adds the copies of feeds that the facts lack.
 func withFeedsOf(facts, other policy.Facts) policy.Facts {
-	feeds := map[string]*policy.FeedCopy{}
-	maps.Copy(feeds, other.Feeds)
-	maps.Copy(feeds, facts.Feeds)
-	facts.Feeds = feeds
+	for key := range other.Feeds {
+		if facts.Feeds[key] == nil {
+			feeds := maps.Clone(other.Feeds)
+			maps.Copy(feeds, facts.Feeds)
+			facts.Feeds = feeds
+			break
+		}
+	}
 	return facts
 }
 
@@ -272,6 +277,9 @@ func (r *reconciler) enforce(c change) error {
 	previous := r.enforced
 	r.enforced, r.unknown = c.next, nil
 	result.Warnings = append(warnings, result.Warnings...)
+	if err := r.keepBans(result.Bans, r.host); err != nil {
+		result.Warnings = append(result.Warnings, err.Error())
+	}
 	r.loaded(previous, result)
 	return nil
 }

@@ -195,7 +195,7 @@ func (a *application) retireFastPath() error {
 func (a *application) finish() {
 	var err error
 	digest := a.want.Ruleset.Digest()
-	a.applied, a.applied.Flows = a.want, nil
+	a.applied, a.applied.Flows, a.result.Bans = a.want, nil, a.banLayers()
 	if a.hasTable {
 		// The table puts the counts that it last read back after another tool's flush.
 		_, err = a.table.Counts()

@@ -16,6 +16,7 @@ type Result struct {
 	Repairs []string
 	// Warnings names each layer or hook that is wanted and not available, with the way out.
 	Warnings []string
+	Bans     BanLayers
 }
 
 // Status is what the kernel holds, against a Ruleset.

@@ -18,6 +18,12 @@ type Ban struct {
 	Until time.Time
 }
 
+// LastsBeyond reports whether the ban ends after a time.
+func (b Ban) LastsBeyond(t time.Time) bool { return b.Until.IsZero() || b.Until.After(t) }
+
+// Outlasts reports whether the ban ends after another.
+func (b Ban) Outlasts(other Ban) bool { return !other.Until.IsZero() && b.LastsBeyond(other.Until) }
+
 // addBlock resolves `block`, and the cluster, which neither that nor a ban may cut off.
 func (c *compiler) addBlock() {
 	rs, cluster := c.ruleset, c.zones.resolve(ZoneCluster)

@@ -86,7 +86,7 @@ func (s *Store) Claim() error {
 
 // release gives up a directory in which nothing is stored.
 func (s *Store) release() {
-	if slices.ContainsFunc([]string{goodName, trialName, unconfirmedName}, func(name string) bool { return exists(s.path(name)) }) {
+	if slices.ContainsFunc([]string{goodName, trialName, unconfirmedName, bansName}, func(name string) bool { return exists(s.path(name)) }) {
 		return
 	}
 	_ = os.Remove(s.path(SocketName))

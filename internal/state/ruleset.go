@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"go4.org/netipx"
+
 	"portguard/internal/addrset"
 	"portguard/internal/policy"
 )
@@ -197,20 +199,16 @@ func (r storedRule) load() policy.Rule {
 
 func (s *Store) loadSet(set storedSet) (_ addrset.Set, err error) {
 	text, file := []byte(set.Ranges), filepath.Join(filesName, set.Digest)
-	if len(text) == 0 && set.Digest != digestOf(addrset.Set{}) {
+	if len(text) == 0 && set.Digest != emptyDigest {
 		text, err = s.read(file)
 	}
 	var b addrset.Builder
 	for field := range bytes.FieldsSeq(text) {
-		from, to, isRange := bytes.Cut(field, []byte("-"))
-		if !isRange {
-			to = from
-		}
-		var first, last netip.Addr
-		if cmp.Or(first.UnmarshalText(from), last.UnmarshalText(to)) != nil || !first.IsValid() || first.Is4() != last.Is4() || last.Less(first) {
+		r := parseRange(field)
+		if !r.IsValid() {
 			break
 		}
-		b.AddRange(first, last)
+		b.AddRange(r.From(), r.To())
 	}
 	members := b.Set()
 	if err != nil || digestOf(members) != set.Digest {
@@ -218,6 +216,18 @@ func (s *Store) loadSet(set storedSet) (_ addrset.Set, err error) {
 		return addrset.Set{}, cmp.Or(err, errChecksum)
 	}
 	return members, nil
+}
+
+var emptyDigest = digestOf(addrset.Set{})
+
+func parseRange(field []byte) netipx.IPRange {
+	from, to, isRange := bytes.Cut(field, []byte("-"))
+	if !isRange {
+		to = from
+	}
+	first, _ := netip.ParseAddr(string(from))
+	last, _ := netip.ParseAddr(string(to))
+	return netipx.IPRangeFrom(first, last)
 }
 
 func spell(members addrset.Set) (text []byte) {

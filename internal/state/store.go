@@ -17,6 +17,7 @@ const (
 	unconfirmedName = "unconfirmed.json"
 	filesName       = "files"
 	lockName        = "lock"
+	bansName        = "bans.log"
 	dropsName       = "drops.json.gz"
 	draftSuffix     = ".new"
 )
@@ -89,6 +90,14 @@ func (s *Store) Save(state State) error {
 		return fmt.Errorf("save the state in %s: %w", s.Dir, withAdvice(err))
 	}
 	return nil
+}
+
+// Forget deletes what Save leaves alone: the bans, and the record of drops.
+func (s *Store) Forget() (found bool, err error) {
+	for _, name := range []string{bansName, dropsName} {
+		found, err = found || exists(s.path(name)), cmp.Or(err, s.delete(name), s.delete(name+draftSuffix))
+	}
+	return found, err
 }
 
 // record is a Revision on disk.

@@ -1,0 +1,256 @@
+package main
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"portguard/internal/agent"
+	"portguard/internal/policy"
+	"portguard/internal/policy/config"
+	"portguard/internal/state"
+)
+
+func (a *app) banCommand() *cobra.Command {
+	var options agent.BanOptions
+	cmd := &cobra.Command{
+		Use:   "ban ADDR...",
+		Short: "Drop some sources on every port, for a time or for ever",
+		Long: `Drop addresses or CIDRs on every port, and cut their connections; "-" reads them from
+stdin. The kernel ends a ban by itself. Bans outlast reloads, restarts and reboots.
+Banning again can lengthen a ban, and never shortens it.
+
+A member of the zone "cluster" is refused, and so is an SSH peer without --force.`,
+		Example: `  sudo portguard ban 203.0.113.9 --for 7d --reason "password guessing"
+  sudo portguard ban - --for 1h < addresses.txt`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			prefixes, err := readPrefixes(cmd, args)
+			if err != nil {
+				return err
+			}
+			if options.Reason = strings.ToValidUTF8(options.Reason, "\ufffd"); len(options.Reason) > state.MaxReason {
+				return fmt.Errorf("the reason is longer than the limit of %d bytes", state.MaxReason)
+			}
+			options.SSHConnection = a.getenv("SSH_CONNECTION")
+			outcome, err := a.node().Ban(cmd.Context(), prefixes, options)
+			length := "for ever"
+			if options.For > 0 {
+				length = "for " + spanText(options.For)
+			}
+			return a.showBanChange(outcome, err, "Banned %s "+length+".", "Unchanged: all of that is banned for at least as long already.")
+		},
+	}
+	cmd.Flags().Var(span{value: &options.For, forEver: "-1"}, "for", "end the ban after this `TIME`, such as 600 (seconds), 90m or 7d (default for ever)")
+	cmd.Flags().StringVar(&options.Reason, "reason", "", "the `TEXT` that \"portguard bans\" shows")
+	cmd.Flags().BoolVar(&options.Force, "force", false, "ban an address that has an SSH connection to this host")
+	return a.withOutputFlag(cmd)
+}
+
+func (a *app) unbanCommand() *cobra.Command {
+	var reason string
+	cmd := &cobra.Command{
+		Use:   "unban ADDR...",
+		Short: "Lift bans",
+		Long: `Lift the bans on just these addresses or CIDRs; "-" reads them from stdin.
+With --reason, lift only bans that carry it, and with no address all that do.`,
+		Example: `  sudo portguard unban 203.0.113.9
+  sudo portguard unban --reason "password guessing"`,
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			var prefixes []netip.Prefix
+			if len(args) > 0 || reason == "" {
+				if prefixes, err = readPrefixes(cmd, args); err != nil {
+					return err
+				}
+			}
+			outcome, err := a.node().Unban(cmd.Context(), prefixes, strings.ToValidUTF8(reason, "\ufffd"))
+			return a.showBanChange(outcome, err, "Unbanned %s.", "Unchanged: there is no such ban.")
+		},
+	}
+	cmd.Flags().StringVar(&reason, "reason", "", "lift only the bans that were given this `TEXT`")
+	return a.withOutputFlag(cmd)
+}
+
+func (a *app) showBanChange(outcome agent.BanOutcome, err error, changed, unchanged string) error {
+	for _, warning := range outcome.Warnings {
+		a.warnf("%s", warning)
+	}
+	if err != nil {
+		return err
+	}
+	return a.show(struct {
+		Changed  bool     `json:"changed"`
+		Warnings []string `json:"warnings"`
+	}{len(outcome.Changed) > 0, orEmpty(outcome.Warnings)}, func() {
+		switch len(outcome.Changed) {
+		case 0:
+			a.stdout.linef("%s", unchanged)
+		case 1:
+			a.stdout.linef(changed, banText(outcome.Changed[0]))
+		default:
+			a.stdout.linef(changed, fmt.Sprintf("%d addresses or networks", len(outcome.Changed)))
+		}
+	})
+}
+
+// readPrefixes reads the arguments, and stdin for "-". The list is never nil.
+func readPrefixes(cmd *cobra.Command, args []string) ([]netip.Prefix, error) {
+	if len(args) == 0 {
+		return nil, usageError(cmd, errors.New(`give an address or a CIDR, or "-" to read them from stdin`))
+	}
+	prefixes := []netip.Prefix{}
+	add := func(word string) error {
+		set, err := config.ParseAddresses(word)
+		if prefixes = slices.AppendSeq(prefixes, set.Prefixes()); len(prefixes) > policy.MaxBans {
+			return fmt.Errorf("that is more than the limit of %d bans, so nothing was changed; put long lists under `block`", policy.MaxBans)
+		}
+		return err
+	}
+	for _, arg := range args {
+		var err error
+		if arg == "-" {
+			err = eachWord(cmd.InOrStdin(), add)
+		} else {
+			err = add(arg)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return prefixes, nil
+}
+
+// eachWord leaves out comments.
+func eachWord(in io.Reader, use func(string) error) error {
+	lines := bufio.NewScanner(in)
+	lines.Buffer(nil, 16<<20)
+	for number := 1; lines.Scan(); number++ {
+		line := lines.Text()
+		for word := range strings.FieldsSeq(line[:strings.IndexAny(line+"#", "#;")]) {
+			if err := use(word); err != nil {
+				return fmt.Errorf("stdin:%d: %w", number, err)
+			}
+		}
+	}
+	if err := lines.Err(); err != nil {
+		return fmt.Errorf("read stdin: %w", err)
+	}
+	return nil
+}
+
+type banRow struct {
+	Address string    `json:"address"`
+	Since   time.Time `json:"since"`
+	// Until and SecondsLeft are null for a ban that never ends.
+	Until       *time.Time `json:"until"`
+	SecondsLeft *int64     `json:"secondsLeft"`
+	Reason      string     `json:"reason"`
+}
+
+func (a *app) bansCommand() *cobra.Command {
+	return a.withOutputFlag(&cobra.Command{
+		Use:     "bans",
+		Short:   "List the bans, with the time that is left",
+		Long:    "List the bans that have not ended, with the time that is left and the reason.",
+		Example: "  sudo portguard bans\n  sudo portguard bans -o json",
+		Args:    noArguments,
+		RunE: func(*cobra.Command, []string) error {
+			list, err := a.node().Bans()
+			if err != nil {
+				return err
+			}
+			if list.Damaged {
+				a.warnf("%s", agent.DamagedBans)
+			}
+			rows := make([]banRow, len(list.Bans))
+			for i, ban := range list.Bans {
+				if rows[i] = (banRow{Address: banText(ban.Prefix), Since: ban.Since, Reason: ban.Reason}); !ban.Until.IsZero() {
+					rows[i].Until, rows[i].SecondsLeft = &ban.Until, new(int64(math.Ceil(time.Until(ban.Until).Seconds())))
+				}
+			}
+			return a.show(map[string]any{"bans": rows}, func() { a.printBans(rows) })
+		},
+	})
+}
+
+func (a *app) printBans(rows []banRow) {
+	if len(rows) == 0 {
+		a.stdout.linef("Nobody is banned.")
+		return
+	}
+	bans := newTable("ADDRESS", "SINCE", "LEFT", "REASON")
+	for _, row := range rows {
+		left := "for ever"
+		if row.SecondsLeft != nil {
+			left = spanText(time.Duration(*row.SecondsLeft) * time.Second)
+		}
+		bans.add(row.Address, row.Since.Local().Format(time.DateTime), left, row.Reason)
+	}
+	a.stdout.table(bans)
+}
+
+func banText(prefix netip.Prefix) string {
+	if prefix.IsSingleIP() {
+		return prefix.Addr().String()
+	}
+	return prefix.String()
+}
+
+const day = 24 * time.Hour
+
+// span is a flag that takes a length of time as Go spells it, with weeks and days too, or plain seconds.
+type span struct {
+	value *time.Duration
+	// forEver, if it is set, is the text that stands for no end.
+	forEver string
+}
+
+var spanParts = regexp.MustCompile(`^(?:([0-9.]+)w)?(?:([0-9.]+)d)?(?:([0-9.]+)|([0-9.][0-9.a-z]*))?$`)
+
+func (s span) Type() string   { return "string" }
+func (s span) String() string { return spanText(*s.value) }
+
+func (s span) Set(text string) error {
+	const longest = 100 * 365 * day
+	if text == s.forEver && text != "" {
+		*s.value = 0
+		return nil
+	}
+	parts := spanParts.FindStringSubmatch(text)
+	seconds, valid := 0.0, parts != nil && (parts[3] == "" || parts[3] == text)
+	for i, unit := range []time.Duration{7 * day, day, time.Second} {
+		if valid && parts[i+1] != "" {
+			count, err := strconv.ParseFloat(parts[i+1], 64)
+			seconds, valid = seconds+count*unit.Seconds(), err == nil
+		}
+	}
+	if valid && parts[4] != "" {
+		rest, err := time.ParseDuration(parts[4])
+		seconds, valid = seconds+rest.Seconds(), err == nil
+	}
+	if !valid || seconds < 1 || seconds > longest.Seconds() {
+		return errors.New("write a time from 1s to 100 years, such as 600 (seconds), 90m, 12h, 7d or 2w")
+	}
+	*s.value = time.Duration(seconds * float64(time.Second))
+	return nil
+}
+
+// spanText spells whole seconds as span reads them.
+func spanText(d time.Duration) (text string) {
+	for i, unit := range []time.Duration{day, time.Hour, time.Minute, time.Second} {
+		if count := int64(d / unit); count > 0 {
+			text += fmt.Sprintf("%d%c", count, "dhms"[i])
+		}
+		d %= unit
+	}
+	return text
+}
