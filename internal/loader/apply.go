@@ -70,7 +70,7 @@ func (a *application) run() error {
 			return errors.Join(err, a.undo())
 		}
 	}
-	if seeding {
+	if seeding || len(a.result.Repairs) > 0 {
 		a.seedLateFlows()
 	}
 	a.finish()
@@ -84,18 +84,28 @@ func (a *application) classify() {
 	if a.result.Reloaded = a.before.holdsOtherThan(digest) || !a.before.present() && !appliedBefore; a.result.Reloaded {
 		return
 	}
-	tableDamage := a.before.table.Drift
-	// The table also follows IPVS services and interfaces, so only a difference from what it was given is damage.
-	if appliedBefore && len(tableDamage) > 0 && a.want.Ruleset.Fallback == policy.Nftables {
+	if a.before.fastErr == nil {
+		a.repaired(a.before.fast.Drift...)
+	}
+	// The table also follows the host, so only a difference from what it was given is damage.
+	// If another process gave it that, the table says so itself when it is changed.
+	switch table := a.before.table; {
+	case a.before.tableErr != nil || len(table.Drift) == 0:
+	case table.Digest == "" || a.want.Ruleset.Fallback != policy.Nftables:
+		a.repaired(table.Drift...)
+	case appliedBefore:
 		if asGiven, err := a.table.Inspect(a.applied); err == nil {
-			tableDamage = asGiven.Drift
+			a.repaired(asGiven.Drift...)
 		}
 	}
-	if a.before.fastErr == nil {
-		a.result.Repairs = a.before.fast.Drift
-	}
-	if a.before.tableErr == nil {
-		a.result.Repairs = slices.Concat(a.result.Repairs, tableDamage)
+}
+
+// repaired notes damage. Each layer looks again as it is changed, and mends what came after the first reading too.
+func (a *application) repaired(damage ...string) {
+	for _, text := range damage {
+		if !a.result.Reloaded && !slices.Contains(a.result.Repairs, text) {
+			a.result.Repairs = append(a.result.Repairs, text)
+		}
 	}
 }
 
@@ -112,9 +122,7 @@ func (a *application) applyTable() error {
 		var result nft.Result
 		result, err = a.table.Apply(a.want)
 		a.result.Warnings = append(a.result.Warnings, result.Warnings...)
-		if !a.result.Reloaded && len(a.result.Repairs) == 0 { // The damage came after the reading.
-			a.result.Repairs = result.Repairs
-		}
+		a.repaired(result.Repairs...)
 	}
 	if errors.Is(err, layer.ErrUnavailable) && !a.before.table.Present {
 		a.hasTable, a.noTable = false, err
@@ -128,16 +136,23 @@ func (a *application) switchFastPath() (err error) {
 	if a.noFast = a.before.fastErr; a.noFast != nil || a.want.Ruleset.FastPath == policy.NoFastPath {
 		return nil //nolint:nilerr // A layer that cannot be read must not stop the other; checkEnforced has the last word.
 	}
+	if err := a.step("change the fast path"); err != nil {
+		return err
+	}
 	a.tx, err = a.fast.Begin(a.want, a.hasTable, a.step)
 	// With no old policy to go back to, as at boot, the table alone is better than nothing.
 	if errors.Is(err, layer.ErrUnavailable) || err != nil && a.madeTable && !a.before.present() {
 		a.noFast = err
 		return nil
 	}
-	if err == nil {
-		a.want.FastPathAudits = a.tx.Audits
+	if err != nil {
+		return err
 	}
-	return err
+	a.want.FastPathAudits = a.tx.Audits
+	if a.repaired(a.tx.Repairs...); a.tx.Reloaded && a.before.fast.Digest == a.want.Ruleset.Digest() {
+		a.repaired("the fast path was unloaded")
+	}
+	return nil
 }
 
 // checkEnforced refuses a change after which ports would be open in silence.

@@ -135,6 +135,29 @@ func TestTheTablesCountsOutlastAFlush(t *testing.T) {
 	}
 }
 
+// At boot, one process restores the policy and another finds the host changed.
+func TestANewProcessTellsNewsFromDamage(t *testing.T) {
+	node, bpffs := labtest.Topology(t).Node.Namespace, labtest.BPFFS(t)
+	rs, err := compile(policyText("fastPath: none", oldPort))
+	labtest.Check(t, err)
+	repairs := func(bridgeNetfilter bool) []string {
+		h, err := lab.Get(node, host.Read)
+		labtest.Check(t, err)
+		h.BridgeNetfilter = bridgeNetfilter
+		result, err := newGuard(t, node, bpffs).Apply(rs, h)
+		labtest.Check(t, err)
+		return result.Repairs
+	}
+	if repairs(false); len(repairs(true)) > 0 {
+		t.Error("br_netfilter's arrival was taken for damage")
+	}
+	conn := &nftables.Conn{NetNS: node.FD()}
+	conn.FlushTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "portguard"})
+	if labtest.Check(t, conn.Flush()); len(repairs(true)) == 0 {
+		t.Error("damage was taken for news")
+	}
+}
+
 func TestFollowingIPVSIsNoReloadAndNoRepair(t *testing.T) {
 	node := labtest.Topology(t).Node
 	guard := newGuard(t, node.Namespace, labtest.BPFFS(t))

@@ -59,6 +59,25 @@ func TestAProgramPlacedAheadIsOvertaken(t *testing.T) {
 	}, bothLayers, tcAlone)
 }
 
+func TestDamageInTheMiddleOfAPassIsReportedAsRepaired(t *testing.T) {
+	withFrames(t, func(n *node, eth0 *wire) {
+		n.check(standard, eth0.basics()...)
+		cni := n.standIn(ebpf.SchedCLS, acceptAll)
+		n.guard.BeforeStep = func(step string) error {
+			if step == "change the fast path" {
+				cni.attach(eth0, link.Head())
+			}
+			return nil
+		}
+		if result := n.reapply(); len(result.Repairs) != 1 {
+			n.t.Errorf("want one repair, got %+v", result)
+		}
+		n.guard.BeforeStep = nil
+		n.inStep()
+		cni.sees(eth0.basics()...)
+	}, tcAlone)
+}
+
 // damaged checks whether another layer holds after damage, and that the next apply repairs it.
 func (n *node) damaged(wants []want, otherLayerHolds bool) {
 	n.t.Helper()

@@ -21,6 +21,8 @@ import (
 type Transaction struct {
 	// Reloaded is set if the kernel held another Ruleset, or none.
 	Reloaded bool
+	// Repairs says what damage to the same Ruleset this puts right, which may be newer than the last reading.
+	Repairs []string
 	// Warnings names the interfaces that got tc in place of xdp, and says if there are none to guard.
 	Warnings []string
 	// Unguarded names each interface that refused every hook, and says why.
@@ -55,6 +57,9 @@ func (p *Path) Begin(want layer.Want, hasFallback bool, beforeStep func(step str
 	tx := &Transaction{
 		path: p, plan: pl, target: pl.current, beforeStep: beforeStep,
 		Reloaded: pl.current.Ruleset != want.Ruleset.Digest(), programs: map[ebpf.ProgramID]*ebpf.Program{},
+	}
+	if !tx.Reloaded {
+		tx.Repairs = pl.damage()
 	}
 	if err := tx.run(want, hasFallback); err != nil {
 		err = errors.Join(err, tx.Rollback())

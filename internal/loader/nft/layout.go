@@ -88,6 +88,7 @@ func newLayout(in inputs, earlier *layout) *layout {
 		l.addDepartures()
 	}
 	l.addPodGuard(&in.ruleset.PodGuard)
+	l.chain(l.fingerprint())
 	l.earlierZones = nil
 	return l
 }
