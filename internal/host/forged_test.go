@@ -119,6 +119,9 @@ func TestPacketCarriesTheHostsFacts(t *testing.T) {
 		"absent": {Interface: "absent"},
 		"":       {},
 	} {
+		if link := s.Named(want.Interface); link != nil && arrivesOn != "idle" {
+			want.Destination = link.Addresses[0].Addr()
+		}
 		want.Source, want.Protocol, want.Port = member, policy.UDP, 8472
 		if got := s.Packet(member, policy.UDP, 8472, arrivesOn); got != want {
 			t.Errorf("on %q: got %+v, want %+v", arrivesOn, got, want)

@@ -2,7 +2,6 @@ package host
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -167,38 +166,28 @@ func (s *Snapshot) ViaNames(link *Interface) []string {
 }
 
 // Packet describes, for Ruleset.Judge, a packet that arrives on the named interface.
-// A name that this host lacks, or none, is taken as it is.
+// A name that this host lacks, or none, is taken as it is. The destination is the address that the source would
+// most likely dial there; a caller that knows it sets it afterwards.
 func (s *Snapshot) Packet(source netip.Addr, protocol policy.Protocol, port uint16, arrivesOn string) policy.Packet {
 	packet := policy.Packet{Source: source, Protocol: protocol, Port: port, Interface: arrivesOn}
 	if link := s.Named(arrivesOn); link != nil {
 		link = s.Receiver(link)
 		packet.Interface, packet.Forged = link.Name, s.Forged(link).Contains(source)
 		packet.Parent, packet.VRF = s.otherNames(link)
+		packet.Destination = link.addressFor(source)
 	}
 	return packet
 }
 
-// CheckVia refuses a `via` that names an enslaved port, on which IP never receives a packet.
-func (s *Snapshot) CheckVia(rs *policy.Ruleset) error {
-	var problems policy.Problems
-	for _, source := range rs.IPSets {
-		for _, name := range source.Via {
-			link := s.Named(name)
-			if link == nil || s.Receiver(link) == link {
-				continue
-			}
-			master := s.Receiver(link)
-			instead := fmt.Sprintf("%q", master.Name)
-			if master.Kind == "openvswitch" { // Its one master stands for all its bridges.
-				instead = "the Open vSwitch bridge that holds the address"
-			}
-			problems = append(problems, policy.Problem{Message: fmt.Sprintf(
-				"zone %q: via names %q, which is a port of %q, so no packet would match; name %s instead",
-				cmp.Or(source.Zone, source.Name), name, master.Name, instead)})
+// addressFor returns the link's address on the peer's subnet, or else its first of that family and scope, if any.
+func (link *Interface) addressFor(peer netip.Addr) (addr netip.Addr) {
+	for _, prefix := range slices.Backward(link.Addresses) {
+		if own := prefix.Addr(); own.Is4() == peer.Is4() && own.IsLinkLocalUnicast() == peer.IsLinkLocalUnicast() {
+			addr = own
 		}
 	}
-	if len(problems) == 0 {
-		return nil
+	if i := slices.IndexFunc(link.Addresses, func(subnet netip.Prefix) bool { return subnet.Contains(peer) }); i >= 0 {
+		return link.Addresses[i].Addr()
 	}
-	return problems
+	return addr
 }

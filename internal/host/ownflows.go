@@ -19,16 +19,18 @@ type Flow struct {
 	Local, Peer netip.AddrPort
 }
 
-// OwnFlows lists the live flows that a local socket or a masqueraded pod opened from a guarded port.
+// OwnFlows lists the live flows that a local socket or a masqueraded pod opened from a guarded port,
+// on an address of the node or one of alsoLocal.
 // It never switches connection tracking on. With an error, it returns those that it could find.
 //
 // Only TCP leaves proof of who opened a connection. For other protocols it is whoever conntrack heard
 // first or, failing that, this side if the socket is connected and nothing listens on its port.
-func OwnFlows(guarded func(policy.Protocol, uint16) bool) ([]Flow, error) {
+func OwnFlows(ports policy.PortSet, alsoLocal addrset.Set) ([]Flow, error) {
+	guarded := func(protocol policy.Protocol, port uint16) bool { return holdsPort(ports, protocol, port) }
 	own := map[Flow]bool{}
 	var failures error
 	for _, protocol := range []policy.Protocol{policy.TCP, policy.UDP, policy.SCTP} {
-		failures = errors.Join(failures, addOpenedSockets(own, protocol, guardedRanges(protocol, guarded)))
+		failures = errors.Join(failures, addOpenedSockets(own, protocol, rangesOf(ports, protocol)))
 	}
 	failures = errors.Join(failures, addTrackedFlows(own, guarded))
 	if len(own) == 0 {
@@ -40,7 +42,8 @@ func OwnFlows(guarded func(policy.Protocol, uint16) bool) ([]Flow, error) {
 		return nil, errors.Join(failures, err)
 	}
 	maps.DeleteFunc(own, func(f Flow, _ bool) bool {
-		return !guarded(f.Protocol, f.Local.Port()) || !local.Contains(f.Local.Addr()) || local.Contains(f.Peer.Addr())
+		fromHere := local.Contains(f.Local.Addr()) || alsoLocal.Contains(f.Local.Addr())
+		return !guarded(f.Protocol, f.Local.Port()) || !fromHere || local.Contains(f.Peer.Addr())
 	})
 	return slices.SortedFunc(maps.Keys(own), func(a, b Flow) int {
 		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), a.Local.Compare(b.Local), a.Peer.Compare(b.Peer))

@@ -12,20 +12,26 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"portguard/internal/addrset"
 	"portguard/internal/host"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
 )
 
-func guarded(protocol policy.Protocol, port uint16) bool {
-	return protocol.HasPorts() && (port == 80 || 4000 <= port && port <= 4099 || port == 9000 || port == 40000)
-}
+var guarded = func() (ports policy.PortSet) {
+	for _, protocol := range []policy.Protocol{policy.TCP, policy.UDP, policy.SCTP} {
+		for _, r := range [][2]uint16{{80, 80}, {4000, 4099}, {9000, 9000}, {40000, 40000}} {
+			ports = append(ports, policy.PortRange{Protocol: protocol, First: r[0], Last: r[1]})
+		}
+	}
+	return ports
+}()
 
 func checkOwnFlows(t *testing.T, ns *lab.Namespace, want ...string) {
 	t.Helper()
 	var got []string
-	for _, f := range in(t, ns, func() ([]host.Flow, error) { return host.OwnFlows(guarded) }) {
+	for _, f := range in(t, ns, func() ([]host.Flow, error) { return host.OwnFlows(guarded, addrset.Set{}) }) {
 		got = append(got, fmt.Sprintf("%s %s > %s", f.Protocol, f.Local, f.Peer))
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
@@ -180,7 +186,7 @@ func BenchmarkOwnFlows(b *testing.B) {
 		labtest.Check(b, err)
 	}
 	for b.Loop() {
-		_, err := lab.Get(ns, func() ([]host.Flow, error) { return host.OwnFlows(guarded) })
+		_, err := lab.Get(ns, func() ([]host.Flow, error) { return host.OwnFlows(guarded, addrset.Set{}) })
 		labtest.Check(b, err)
 	}
 }

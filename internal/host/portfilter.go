@@ -1,22 +1,24 @@
 package host
 
 import (
+	"cmp"
 	"encoding/binary"
+	"math"
+	"slices"
 
 	"portguard/internal/policy"
 )
 
-func guardedRanges(protocol policy.Protocol, guarded func(policy.Protocol, uint16) bool) (ranges []policy.PortRange) {
-	for port := uint16(1); port != 0; port++ {
-		switch last := len(ranges) - 1; {
-		case !guarded(protocol, port):
-		case last >= 0 && ranges[last].Last == port-1:
-			ranges[last].Last = port
-		default:
-			ranges = append(ranges, policy.PortRange{Protocol: protocol, First: port, Last: port})
-		}
-	}
-	return ranges
+func rangesOf(ports policy.PortSet, protocol policy.Protocol) []policy.PortRange {
+	return ports.Intersect(policy.PortSet{{Protocol: protocol, Last: math.MaxUint16}})
+}
+
+// holdsPort is PortSet.Contains by binary search, since it is asked of every tracked connection.
+func holdsPort(ports policy.PortSet, protocol policy.Protocol, port uint16) bool {
+	i, _ := slices.BinarySearchFunc(ports, port, func(r policy.PortRange, port uint16) int {
+		return cmp.Or(cmp.Compare(r.Protocol, protocol), cmp.Compare(r.Last, port))
+	})
+	return i < len(ports) && ports[i].Contains(protocol, port)
 }
 
 // portFilter returns inet_diag bytecode that keeps the sockets on these local ports, so that a

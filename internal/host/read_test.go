@@ -21,7 +21,6 @@ import (
 	"portguard/internal/host"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
-	"portguard/internal/policy"
 )
 
 func needVM(t *testing.T) {
@@ -277,19 +276,6 @@ func TestRetryDumpNeverReturnsAPart(t *testing.T) {
 		if got == "part" || (err == nil) != (got == "whole") || (err == nil) != (interruptions == 2) {
 			t.Errorf("after %d interruptions: got %q, %v", interruptions, got, err)
 		}
-	}
-}
-
-func TestCheckViaNamesTheMaster(t *testing.T) {
-	ns, _ := withNIC(t)
-	labtest.Check(t, ns.Bridge("br0", "eth0"))
-	s := in(t, ns, host.Read)
-	via := func(names ...string) error {
-		return s.CheckVia(&policy.Ruleset{IPSets: []policy.IPSet{{Name: "nodes", Via: names}}})
-	}
-	labtest.Check(t, via("br0", "eth*", "absent"))
-	if err := via("eth0"); err == nil || !strings.Contains(err.Error(), `name "br0" instead`) {
-		t.Errorf("got %v", err)
 	}
 }
 

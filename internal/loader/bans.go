@@ -89,7 +89,9 @@ func (g *Guard) SpareOwnFlows(banned []policy.Ban) error {
 		return nil
 	}
 	return g.do(func() error {
-		flows, err := host.OwnFlows(func(policy.Protocol, uint16) bool { return true })
+		// The policy's `addresses` are not at hand, and a flow from an address that is not judged does no harm.
+		anywhere := addrset.Of(netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0"))
+		flows, err := host.OwnFlows(policy.DefaultPorts, anywhere)
 		if flows = slices.DeleteFunc(flows, func(f host.Flow) bool { return !peers.Contains(f.Peer.Addr()) }); len(flows) > 0 {
 			err = errors.Join(err, g.eachLayer(func(l layer.Layer) error { return bansOf(l).ChangeBans(layer.BanChange{Flows: flows}) }))
 		}

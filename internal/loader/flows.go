@@ -3,42 +3,44 @@ package loader
 import (
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 
 	"portguard/internal/host"
 	"portguard/internal/policy"
 )
 
-// ownFlows lists the flows that this side opened, and whose replies rs would otherwise drop or audit.
+// ownFlows lists the flows that this side opened, and whose replies rs would otherwise drop, audit or limit.
 // With an error, it returns those that it could find.
 func ownFlows(rs *policy.Ruleset) ([]host.Flow, error) {
-	guarded := map[policy.Protocol][]bool{}
-	for i := range rs.Rules {
-		if !rs.Rules[i].Guards() {
-			continue
+	var guarded policy.PortSet
+	// Nobody knows where a reply will come in, so it is judged on every interface that can make it fare worse.
+	interfaces := []string{""}
+	for _, rule := range rs.Rules {
+		if rule.Guards() || rule.Limits() {
+			guarded, interfaces = append(guarded, rule.Ports...), append(interfaces, rule.Via...)
 		}
-		for _, ports := range rs.Rules[i].Ports {
-			if guarded[ports.Protocol] == nil {
-				guarded[ports.Protocol] = make([]bool, math.MaxUint16+1)
-			}
-			for port := int(ports.First); port <= int(ports.Last); port++ {
-				guarded[ports.Protocol][port] = true
-			}
+	}
+	if rs.Block != nil {
+		for _, i := range rs.Block.IPSets {
+			guarded, interfaces = rs.Block.Ports, append(interfaces, rs.IPSets[i].Via...)
 		}
 	}
 	if len(guarded) == 0 {
 		return nil, nil
 	}
-	flows, err := host.OwnFlows(func(protocol policy.Protocol, port uint16) bool {
-		ports := guarded[protocol]
-		return ports != nil && ports[port]
-	})
+	flows, err := host.OwnFlows(policy.NewPortSet(guarded), rs.Addresses)
 	if err != nil {
 		err = fmt.Errorf("replies may be dropped on connections that this node had open from guarded ports: %w", err)
 	}
+	slices.Sort(interfaces)
+	interfaces = slices.Compact(interfaces)
 	return slices.DeleteFunc(flows, func(f host.Flow) bool {
-		return rs.Judge(policy.Packet{Source: f.Peer.Addr(), Protocol: f.Protocol, Port: f.Local.Port()}).Action == policy.Pass
+		reply := policy.Packet{Source: f.Peer.Addr(), SourcePort: f.Peer.Port(), Protocol: f.Protocol, Destination: f.Local.Addr(), Port: f.Local.Port()}
+		return !slices.ContainsFunc(interfaces, func(name string) bool {
+			reply.Interface = name
+			verdict := rs.Judge(reply)
+			return verdict.Action != policy.Pass || verdict.Rule != nil && verdict.Rule.Limits()
+		})
 	}), err
 }
 
