@@ -10,6 +10,7 @@ import (
 	"portguard/internal/advise"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
+	"portguard/internal/wording"
 )
 
 type initResult struct {
@@ -21,17 +22,21 @@ type initResult struct {
 }
 
 func (a *app) initCommand() *cobra.Command {
-	var toStdout, overwrite bool
+	var toStdout, overwrite, defaultDrop bool
 	cmd := &cobra.Command{
 		Use:   "init",
 		Short: "Write a first policy for this host, in audit mode",
 		Long: `Write a commented policy for this host: profiles from what is listening, and zones
-proposed from its subnets and routes. It is in audit mode, and it is not applied.`,
+proposed from its subnets and routes. It is in audit mode, and it is not applied.
+
+With --default-drop it has a rule for each listener and published port, and closes the rest.
+SSH stays open to anyone.`,
 		Example: `  sudo portguard init
+  sudo portguard init --default-drop
   portguard init --stdout`,
 		Args: noArguments,
 		RunE: func(*cobra.Command, []string) error {
-			result, err := draftPolicy()
+			result, err := a.draftPolicy(defaultDrop)
 			if err != nil {
 				return err
 			}
@@ -48,10 +53,11 @@ proposed from its subnets and routes. It is in audit mode, and it is not applied
 	}
 	cmd.Flags().BoolVar(&toStdout, "stdout", false, "print the policy, and write no file")
 	cmd.Flags().BoolVar(&overwrite, "overwrite", false, "replace the file if it exists")
+	cmd.Flags().BoolVar(&defaultDrop, "default-drop", false, "close every port that is not listening now")
 	return a.withOutputFlag(cmd)
 }
 
-func draftPolicy() (*initResult, error) {
+func (a *app) draftPolicy(defaultDrop bool) (*initResult, error) {
 	snapshot, err := host.Read()
 	if err != nil {
 		return nil, err
@@ -60,11 +66,14 @@ func draftPolicy() (*initResult, error) {
 	if err != nil {
 		return nil, err
 	}
-	listeners, notes, err := inventory.Listeners(snapshot)
+	h, notes, err := advise.ReadHost(snapshot)
 	if err != nil {
 		return nil, err
 	}
-	draft := advise.NewDraft(snapshot, routes, listeners)
+	if h.SSHPorts, err = inventory.SSHPorts(snapshot, a.getenv("SSH_CONNECTION")); err != nil {
+		return nil, err
+	}
+	draft := advise.NewDraft(h, routes, defaultDrop)
 	return &initResult{Draft: draft, Text: string(draft.Text()), Notes: orEmpty(notes)}, nil
 }
 
@@ -89,16 +98,20 @@ func (a *app) printInit(result *initResult) {
 			t.add(kind, item.Value, item.Reason)
 		}
 	}
-	add("zone nodes", result.Nodes)
-	add("zone pods", result.Pods)
+	add("zone "+result.NodesZone.Name, result.Nodes)
+	add("zone "+result.PodsZone.Name, result.Pods)
 	add("profile", result.Profiles)
 	for _, rule := range result.Rules {
-		t.add("rule", rule.Name, rule.Ports[0]+" is listening")
+		t.add("rule", fmt.Sprintf("%s: %s for %s", rule.Name, wording.Abridge(rule.Ports, len(rule.Ports), 3, ""),
+			wording.Abridge(rule.Allow, len(rule.Allow), 3, "localhost")), rule.Reason)
+	}
+	if result.Default != "" {
+		t.add("default", result.Default, "all that no rule names")
 	}
 	a.stdout.table(t)
 	next := "portguard apply"
 	if a.config != "" {
 		next += " --config " + a.config
 	}
-	a.stdout.linef("\nCheck the zones in the file, then start auditing with `%s`.", next)
+	a.stdout.linef("\nCheck the zones and rules in the file, then start auditing with `%s`.", next)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/addrset"
 	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
@@ -25,48 +26,63 @@ type scanResult struct {
 	Policy  string        `json:"policy"`
 	Exposed int           `json:"exposed"`
 	Ports   []advise.Port `json:"ports"`
-	Notes   []string      `json:"notes"`
+	// Addresses is the line with which the policy would judge the unjudged ports, if there are any.
+	Addresses string `json:"addresses"`
+	// Firewalls names the others that are active, and may drop what the policy allows.
+	Firewalls []string `json:"firewalls"`
+	Notes     []string `json:"notes"`
+
+	judge scanPolicy
 }
 
 func (a *app) scanCommand() *cobra.Command {
 	return a.withClusterFlag(a.withOutputFlag(&cobra.Command{
 		Use:   "scan",
 		Short: "List what is listening, and who can reach it",
-		Long: `List every listening socket and every port that DNAT publishes, and say who can
-reach it under the policy in the kernel, or the one given with --config or --cluster.
-Other firewalls are not taken into account. It changes nothing.
+		Long: `List every listening socket and every way in that NAT makes, and say who can reach
+it under the policy in the kernel, or the one given with --config or --cluster.
+It names other firewalls that are active, but does not judge their rules. It changes nothing.
 
-The exit status is 1 if a well-known private port is open to anyone.`,
+The exit status is 1 if a private service is open to anyone, or NAT leads past a rule.`,
 		Example: `  sudo portguard scan
   sudo portguard scan --config new.yaml -o json`,
 		Args: noArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error { return a.scan(cmd.Context()) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			result, err := a.scan(cmd.Context())
+			if err != nil {
+				return err
+			}
+			a.warnEach(result.Notes)
+			if err := a.show(result, func() { a.printScan(result) }); err != nil {
+				return err
+			}
+			if err := result.judge.unreadable; err != nil {
+				return fmt.Errorf("cannot tell who can reach these ports: %w\nto judge a file instead of the kernel, use --config", err)
+			}
+			return noIf(result.Exposed > 0)
+		},
 	}))
 }
 
-func (a *app) scan(ctx context.Context) error {
+func (a *app) scan(ctx context.Context) (*scanResult, error) {
 	snapshot, err := host.Read()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	judge, err := a.policyToScan(ctx, snapshot)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	listeners, notes, err := inventory.Listeners(snapshot)
+	h, notes, err := advise.ReadHost(snapshot)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	result := scanResult{Policy: judge.kind, Ports: advise.Scan(listeners, judge.ruleset), Notes: orEmpty(append(notes, judge.notes...))}
-	result.Exposed = advise.CountExposed(result.Ports)
-	a.warnEach(result.Notes)
-	if err := a.show(result, func() { a.printScan(result, judge.heading) }); err != nil {
-		return err
-	}
-	if judge.unreadable != nil {
-		return fmt.Errorf("cannot tell who can reach these ports: %w\nto judge a file instead of the kernel, use --config", judge.unreadable)
-	}
-	return noIf(result.Exposed > 0)
+	firewalls, unseen := inventory.OtherFirewalls()
+	ports := advise.Scan(h, judge.ruleset)
+	return &scanResult{
+		Policy: judge.kind, Exposed: advise.CountExposed(ports), Ports: ports, Addresses: advise.AddressesLine(ports, judge.ruleset),
+		Firewalls: orEmpty(firewalls), Notes: orEmpty(slices.Concat(notes, unseen, judge.notes)), judge: judge,
+	}, nil
 }
 
 // scanPolicy is what scan judges by. Its ruleset is nil if the kernel's policy is unreadable.
@@ -123,31 +139,57 @@ func (a *app) verifyGuard(ruleset *policy.Ruleset, snapshot *host.Snapshot) ([]s
 	return gaps, nil
 }
 
-func (a *app) printScan(result scanResult, heading string) {
-	a.stdout.linef("%s\n", heading)
+func (a *app) printScan(result *scanResult) {
+	a.stdout.linef("%s\n", result.judge.heading)
 	if len(result.Ports) == 0 {
 		a.stdout.linef("Nothing is listening.")
-		return
-	}
-	t := newTable("PORT", "ADDRESS", "PROCESS", "SERVICE", "RULE", "REACHABLE BY")
-	for _, port := range result.Ports {
-		owner := ownerText(port.Process, port.ForwardsTo)
-		if port.Origin != inventory.FromSocket {
-			owner = strings.TrimSuffix(strings.ToUpper(string(port.Origin))+" "+owner, " -")
+	} else {
+		t := newTable("PORT", "ADDRESS", "PROCESS", "SERVICE", "RULE", "REACHABLE BY")
+		for _, port := range result.Ports {
+			owner := ownerText(port.Process, port.ForwardsTo)
+			if port.Origin != inventory.FromSocket {
+				owner = strings.TrimSuffix(strings.ToUpper(string(port.Origin))+" "+owner, " -")
+			}
+			t.add(port.Port, addressesText(port), owner, cmp.Or(port.Service, "-"), cmp.Or(port.Rule, "-"), reachCell(port))
 		}
-		t.add(port.Port, addressesText(port.Addresses), owner, cmp.Or(port.Service, "-"), cmp.Or(port.Rule, "-"), reachCell(port))
+		a.stdout.table(t)
+		if result.Policy != "unknown" {
+			a.stdout.linef("\n%s", scanAdvice(result))
+		}
 	}
-	a.stdout.table(t)
-	if result.Policy != "unknown" {
-		a.stdout.linef("\n%s", scanAdvice(result))
+	a.printWaysRound(result)
+	if len(result.Firewalls) > 0 {
+		a.stdout.linef("\n%s %s. It may drop what portguard allows.", a.stdout.paint(yellow, "Another firewall is active:"), wording.Enumerate(result.Firewalls, "and"))
 	}
 }
 
-func addressesText(addresses []netip.Addr) string {
-	if slices.Contains(addresses, netip.IPv4Unspecified()) && slices.Contains(addresses, netip.IPv6Unspecified()) {
-		return "*"
+// printWaysRound says how to close what NAT lets past the rules.
+func (a *app) printWaysRound(result *scanResult) {
+	if result.Addresses != "" {
+		a.stdout.linef("\nNAT takes in addresses that no interface has. For the rules to apply there, put this in the policy:\n  %s", result.Addresses)
 	}
-	return wording.Abridge(wording.Strings(addresses), len(addresses), 2, "-")
+	var loose []string
+	for _, port := range result.Ports {
+		if port.AnyAddress && (port.Reach == advise.ByZones || port.Reach == advise.ByLocalhost) && !slices.Contains(loose, port.Port) {
+			loose = append(loose, port.Port)
+		}
+	}
+	if len(loose) > 0 {
+		a.stdout.linef("\nNAT takes %s whatever the destination, so a neighbour who routes another address here passes unjudged.\n"+
+			"To stop that, add this to the NAT rule: `fib daddr type local`, or with iptables `-m addrtype --dst-type LOCAL`.", wording.Abridge(loose, len(loose), longestList, ""))
+	}
+}
+
+func addressesText(port advise.Port) string {
+	texts := slices.Concat(wording.Strings(port.Addresses), advise.AddressTexts(addrset.Of(port.Routed...)))
+	text := wording.Abridge(texts, len(texts), 2, "-")
+	if slices.Contains(port.Addresses, netip.IPv4Unspecified()) && slices.Contains(port.Addresses, netip.IPv6Unspecified()) {
+		text = "*"
+	}
+	if len(port.Via) > 0 {
+		text += " via " + wording.Abridge(port.Via, len(port.Via), 2, "")
+	}
+	return text
 }
 
 func reachCell(port advise.Port) cell {
@@ -155,11 +197,18 @@ func reachCell(port advise.Port) cell {
 	switch port.Reach {
 	case advise.ByZones:
 		c.text = wording.Abridge(port.Allow, len(port.Allow), 4, "-")
+	case advise.ByInterfaces:
+		c = cell{"anyone on those interfaces", plain}
 	case advise.ByAnyone, advise.ByUnknown:
 		c.colour = plain
 	}
-	if port.AuditOnly {
+	switch {
+	case port.AuditOnly:
 		c.text += " (the rule only audits)"
+	case port.Unjudged:
+		c.text += " (not in `addresses`)"
+	case port.Rate != "" && port.Reach != advise.ByLocalhost:
+		c.text += ", at " + port.Rate
 	}
 	if port.Exposed {
 		c = cell{"EXPOSED: " + c.text, red}
@@ -167,15 +216,17 @@ func reachCell(port advise.Port) cell {
 	return c
 }
 
-func scanAdvice(result scanResult) string {
-	found := "Open to anyone: " + plural(result.Exposed, "private port") + ". "
+func scanAdvice(result *scanResult) string {
+	found := "Open to anyone: " + plural(result.Exposed, "private port") + "."
 	switch {
 	case result.Exposed == 0:
 		return "No well-known private port is open to anyone."
 	case result.Policy == "none":
-		return found + "Write a policy with `portguard init`, or load yours with `portguard apply`."
-	case slices.ContainsFunc(result.Ports, func(p advise.Port) bool { return p.Exposed && !p.AuditOnly }):
-		return found + "Add a rule or a profile that keeps outsiders away."
+		return found + " Write a policy with `portguard init`, or load yours with `portguard apply`."
+	case slices.ContainsFunc(result.Ports, func(p advise.Port) bool { return p.Exposed && !p.AuditOnly && !p.Unjudged }):
+		return found + " Add a rule or a profile that keeps outsiders away."
+	case slices.ContainsFunc(result.Ports, func(p advise.Port) bool { return p.Exposed && p.AuditOnly }):
+		return found + " See who would be dropped with `portguard suggest`, then enforce."
 	}
-	return found + "See who would be dropped with `portguard suggest`, then enforce."
+	return found
 }

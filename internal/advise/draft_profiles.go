@@ -4,8 +4,6 @@ import (
 	"slices"
 	"strings"
 
-	"portguard/internal/host"
-	"portguard/internal/inventory"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 )
@@ -36,11 +34,15 @@ var knownSigns = []signs{
 	{profile: "docker", tcpPorts: []uint16{2375, 2376, 2377}},
 }
 
-func chooseProfiles(h *host.Snapshot, listeners []inventory.Listener) []Item {
+// alsoOnServers holds the profiles whose software is no sign of a cluster.
+var alsoOnServers = []string{"etcd", "monitoring", "docker"}
+
+// chooseProfiles gives a plain server none: they are written for nodes and pods.
+func chooseProfiles(h *Host) []Item {
 	chosen := []Item{}
 	included := map[string]bool{}
 	for _, s := range knownSigns {
-		reason := s.evidence(h, listeners)
+		reason := s.evidence(h)
 		if reason == "" || included[s.profile] {
 			continue
 		}
@@ -49,16 +51,19 @@ func chooseProfiles(h *host.Snapshot, listeners []inventory.Listener) []Item {
 			included[rule.Profile] = true
 		}
 	}
+	if !slices.ContainsFunc(chosen, func(profile Item) bool { return !slices.Contains(alsoOnServers, profile.Value) }) {
+		return []Item{}
+	}
 	return chosen
 }
 
-func (s signs) evidence(h *host.Snapshot, listeners []inventory.Listener) string {
-	for _, l := range listeners {
+func (s signs) evidence(h *Host) string {
+	for _, l := range h.Listeners {
 		if startsWithAny(l.Process.Name, s.processes) {
 			return "process " + asciiQuote(l.Process.Name) + " listens on " + l.Ports.String()
 		}
 	}
-	for _, l := range listeners {
+	for _, l := range h.Listeners {
 		if l.Ports.Protocol == policy.TCP && l.Ports.First == l.Ports.Last && slices.Contains(s.tcpPorts, l.Ports.First) {
 			return l.Ports.String() + " is listening"
 		}
@@ -73,6 +78,11 @@ func (s signs) evidence(h *host.Snapshot, listeners []inventory.Listener) string
 
 func startsWithAny(name string, starts []string) bool {
 	return slices.ContainsFunc(starts, func(start string) bool { return strings.HasPrefix(name, start) })
+}
+
+func portsNamed(entry string) policy.PortSet {
+	ports, _ := config.ParsePorts(entry)
+	return ports
 }
 
 func rulesOf(profile string) []policy.Rule {

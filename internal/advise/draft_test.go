@@ -62,21 +62,21 @@ func TestProposalForAK3sNode(t *testing.T) {
 	}
 	local := heldBy(5432, "postgres")
 	local.LocalOnly = true
-	d := NewDraft(h, routes, []inventory.Listener{
+	d := NewDraft(&Host{Snapshot: h, Listeners: []inventory.Listener{
 		heldBy(22, "sshd"), heldBy(2379, "k3s-server"), heldBy(6379, "redis"), heldBy(6379, "docker-proxy"), heldBy(10250, "k3s-server"), local,
-	})
+	}}, routes, false)
 
 	checkItems(t, "profiles", d.Profiles, "k3s")
-	checkItems(t, "nodes", d.Nodes, "10.0.0.0/24", "203.0.113.5/32", "2001:db8::5/128", "fd00::/64")
+	checkItems(t, "nodes", d.Nodes, "10.0.0.0/24", "fd00::/64")
 	checkItems(t, "pods", d.Pods, "10.42.0.0/19", "172.17.0.0/16")
 	checkItems(t, "routed", d.Routed, "10.9.0.0/16")
 	checkItems(t, "open", d.Open, "22/tcp")
-	if diff := cmp.Diff([]DraftRule{{"redis", []string{"6379/tcp"}}}, d.Rules); diff != "" {
+	if diff := cmp.Diff([]DraftRule{{Name: "redis", Ports: []string{"6379/tcp"}, Allow: []string{"cluster"}, Reason: `redis, process "redis"`}}, d.Rules); diff != "" {
 		t.Errorf("rules (-want +got):\n%s", diff)
 	}
 	rs := policytest.Compile(t, string(d.Text()))
 	for source, want := range map[string]policy.Action{"10.42.7.7": policy.Pass, "fd00::6": policy.Pass, "203.0.113.6": policy.Audited, "10.9.0.1": policy.Audited} {
-		if got := rs.Judge(policy.Packet{Source: netip.MustParseAddr(source), Protocol: policy.TCP, Port: 6379}).Action; got != want {
+		if got := rs.Judge(policy.Packet{Source: netip.MustParseAddr(source), Protocol: policy.TCP, Port: 6379, Interface: "lan"}).Action; got != want {
 			t.Errorf("%s: got %s, want %s", source, got, want)
 		}
 	}
@@ -91,7 +91,7 @@ func TestEverySignNamesAProfile(t *testing.T) {
 }
 
 func TestABareHostGetsAValidPolicy(t *testing.T) {
-	rs := policytest.Compile(t, string(NewDraft(&host.Snapshot{}, nil, nil).Text()))
+	rs := policytest.Compile(t, string(NewDraft(hostWith(), nil, false).Text()))
 	if rs.Mode != policy.Audit || len(rs.Rules) == 0 || len(rs.Warnings) > 0 {
 		t.Errorf("got %+v", rs)
 	}
@@ -105,7 +105,7 @@ func FuzzNamesStayText(f *testing.F) {
 		digest := func(name string) string {
 			h := &host.Snapshot{Interfaces: []host.Interface{link(1, "eth"+name, "10.0.0.5/24"), link(2, "cali"+name, "10.1.0.1/24")}}
 			routes := []host.Route{{To: netip.MustParsePrefix("10.9.0.0/16"), Interface: 1}}
-			d := NewDraft(h, routes, []inventory.Listener{heldBy(80, "web"+name), heldBy(10250, "kubelet"+name)})
+			d := NewDraft(&Host{Snapshot: h, Listeners: []inventory.Listener{heldBy(80, "web"+name), heldBy(10250, "kubelet"+name)}}, routes, true)
 			return policytest.Compile(t, string(d.Text())).Digest()
 		}
 		if digest(name) != digest("") {

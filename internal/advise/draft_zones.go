@@ -3,17 +3,14 @@ package advise
 import (
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
+	"strings"
 
 	"portguard/internal/addrset"
 	"portguard/internal/host"
+	"portguard/internal/policy"
 )
-
-// podLinks holds the starts of the names of the bridges and tunnels that carry pods' and containers' traffic.
-var podLinks = []string{
-	"cni", "cbr", "flannel", "cilium_", "cali", "vxlan.calico", "vxlan-v6.calico", "wireguard.cali", "tunl", "tun-",
-	"weave", "kube-bridge", "ovn-k8s-mp", "antrea-gw", "docker", "podman",
-}
 
 // network is a network and how the host knows of it.
 type network struct {
@@ -21,25 +18,29 @@ type network struct {
 	reason string
 }
 
-func (d *Draft) proposeZones(h *host.Snapshot, routes []host.Route) {
-	var nodes, pods, routed []network
-	for _, link := range h.Interfaces {
-		if link.Loopback || link.Name == host.ServiceLink {
-			continue
+func (d *Draft) proposeZones(h *Host, routes []host.Route) {
+	var nodes, own, shared, pods, routed []network
+	var nodeLinks, podLinks []string
+	for _, link := range h.links() {
+		if carriesPods(link) {
+			podLinks = union(podLinks, []string{h.patternFor(link)})
 		}
 		for _, prefix := range link.Addresses {
 			addr, name := prefix.Addr(), asciiQuote(link.Name)
+			_, besidePublic := publicAddress(*link, addrset.Of(prefix.Masked()))
 			switch {
 			case !addr.IsGlobalUnicast():
-			case carriesPods(&link):
+			case carriesPods(link):
 				pods = append(pods, network{prefix.Masked(), "the subnet of " + name})
 			case addrset.IsPublic(addr): // At a hosting company, the neighbours are strangers.
-				nodes = append(nodes, network{netip.PrefixFrom(addr, addr.BitLen()),
+				own = append(own, network{netip.PrefixFrom(addr, addr.BitLen()),
 					"this host alone: the subnet of " + name + " is public, so add each other node"})
+			case besidePublic:
+				shared = append(shared, network{prefix.Masked(), "on the public interface " + name + ", where it can be forged"})
 			case prefix.IsSingleIP():
-				nodes = append(nodes, network{prefix, "this host alone: " + name + " shows no subnet, so add the other nodes"})
+				nodes, nodeLinks = append(nodes, network{prefix, "this host alone: " + name + " shows no subnet, so add the other machines"}), union(nodeLinks, []string{link.Name})
 			default:
-				nodes = append(nodes, network{prefix.Masked(), "the subnet of " + name})
+				nodes, nodeLinks = append(nodes, network{prefix.Masked(), "the subnet of " + name}), union(nodeLinks, []string{link.Name})
 			}
 		}
 	}
@@ -55,16 +56,54 @@ func (d *Draft) proposeZones(h *host.Snapshot, routes []host.Route) {
 			routed = append(routed, network{route.To, "through " + asciiQuote(link.Name)})
 		}
 	}
+	pods = summarize(pods)
+
+	d.NodesZone, d.PodsZone = DraftZone{zoneLAN, []string{}}, DraftZone{zoneContainers, []string{}}
+	if d.inCluster() {
+		d.NodesZone.Name, d.PodsZone.Name = policy.ZoneNodes, policy.ZonePods
+		podLinks = union(podLinks, nodeLinks) // With no overlay, other nodes' pods arrive as the nodes do.
+	}
+	if d.needsVia(h, nodes) {
+		d.NodesZone.Via = nodeLinks
+	} else if d.inCluster() {
+		if len(nodes) == 0 { // Then that is how the nodes reach each other.
+			nodes, shared = shared, nil
+		}
+		nodes = append(nodes, own...)
+	}
+	if d.needsVia(h, pods) {
+		d.PodsZone.Via = podLinks
+	}
 	var taken addrset.Set
 	d.Nodes, taken = itemsOf(nodes, taken)
-	d.Pods, taken = itemsOf(summarize(pods), taken)
-	d.Routed, _ = itemsOf(routed, taken)
+	d.Pods, taken = itemsOf(pods, taken)
+	d.Routed, _ = itemsOf(append(shared, routed...), taken)
 }
 
-func carriesPods(link *host.Interface) bool {
-	const dockerNetwork = len("br-0123456789ab")
-	return link.PerPod || startsWithAny(link.Name, podLinks) ||
-		len(link.Name) == dockerNetwork && startsWithAny(link.Name, []string{"br-"})
+// needsVia ties a cluster's zone only if it could be forged otherwise, since one host does not show all the ways that members come.
+func (d *Draft) needsVia(h *Host, networks []network) bool {
+	var members addrset.Builder
+	for _, n := range networks {
+		members.AddPrefix(n.prefix)
+	}
+	private := members.Set().Intersect(addrset.PrivateRanges)
+	return !private.IsEmpty() && slices.ContainsFunc(h.links(), func(link *host.Interface) bool {
+		_, forgeable := publicAddress(*link, private.Without(h.Forged(link)))
+		return !carriesPods(link) && (forgeable || isPublic(link) && !d.inCluster())
+	})
+}
+
+var hashInName = regexp.MustCompile(`[0-9a-f]{7,}$`)
+
+// patternFor names a link for `via`, and with it those that the same runtime will make later, if no other link fits that.
+func (h *Host) patternFor(link *host.Interface) string {
+	start := hashInName.ReplaceAllString(link.Name, "")
+	if start == link.Name || slices.ContainsFunc(h.links(), func(other *host.Interface) bool {
+		return strings.HasPrefix(other.Name, start) && !carriesPods(other)
+	}) {
+		return link.Name
+	}
+	return start + "*"
 }
 
 // itemsOf sorts the networks, and leaves out those that lie in another one or in taken.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"portguard/internal/addrset"
 	"portguard/internal/host"
@@ -18,68 +19,101 @@ type Reach string
 
 // The reaches.
 const (
-	ByAnyone    Reach = "anyone"
-	ByZones     Reach = "zones"
-	ByLocalhost Reach = "localhost"
+	ByAnyone Reach = "anyone"
+	// ByInterfaces is anyone, but only on interfaces that do not face outward.
+	ByInterfaces Reach = "interfaces"
+	ByZones      Reach = "zones"
+	ByLocalhost  Reach = "localhost"
 	// ByUnknown is for a port beyond loopback when the policy in force cannot be read.
 	ByUnknown Reach = "unknown"
 )
 
-// Port is a listener and who can reach it.
+// essentialRule stands in a report for the rule of a port that passes as an essential.
+const essentialRule = "(essential)"
+
+// Port is a listener and who can reach it. Where `to` or `via` makes several rules decide a listener, each has a Port.
 type Port struct {
 	// Port is spelled as in a policy: "10250/tcp", or a range that DNAT publishes.
-	Port       string           `json:"port"`
-	Origin     inventory.Origin `json:"origin"`
-	Addresses  []netip.Addr     `json:"addresses"`
-	Process    host.Process     `json:"process,omitzero"`
-	ForwardsTo []string         `json:"forwardsTo"`
-	// Service is what usually uses the port number, and Private whether that is meant for insiders only.
+	Port      string           `json:"port"`
+	Origin    inventory.Origin `json:"origin"`
+	Addresses []netip.Addr     `json:"addresses"`
+	// Routed stands in place of Addresses for destinations that no interface has.
+	Routed []netip.Prefix `json:"routed,omitempty"`
+	// Via names the interfaces for which this holds, unless that is all of them.
+	Via        []string     `json:"via,omitempty"`
+	Process    host.Process `json:"process,omitzero"`
+	ForwardsTo []string     `json:"forwardsTo"`
+	// Service is a guess at what answers, and Private whether that is meant for insiders only.
 	Service string `json:"service"`
 	Private bool   `json:"private"`
 
 	Reach Reach `json:"reach"`
-	// Rule is the rule that names the port, if any, and Allow its allow list.
+	// Rule is the rule that decides the port, if any, and Allow its allow list.
 	Rule  string   `json:"rule"`
 	Allow []string `json:"allow"`
+	Rate  string   `json:"rate,omitempty"`
 	// AuditOnly is set if the port is open to anyone because its rule does not enforce.
 	AuditOnly bool `json:"auditOnly"`
-	// Exposed is set for a private port that anyone can reach.
+	// Unjudged is set if no rule sees the packets, since the policy's `addresses` lacks Routed.
+	Unjudged bool `json:"unjudged,omitempty"`
+	// AnyAddress is set if DNAT also takes packets to any other address that someone routes here, and no rule sees those.
+	AnyAddress bool `json:"anyAddress,omitempty"`
+	// Exposed is set if anyone can reach a private port, or an Unjudged one that a rule is meant to guard.
 	Exposed bool `json:"exposed"`
+
+	ports    policy.PortRange
+	listener *inventory.Listener
 }
 
 // Scan says who can reach each listener under rs; a Ruleset without rules guards nothing, and nil means unknown.
 // Exposed ports come first, then those that anyone can reach, then guarded ones, then local ones.
-func Scan(listeners []inventory.Listener, rs *policy.Ruleset) []Port {
+func Scan(h *Host, rs *policy.Ruleset) []Port {
 	ports := []Port{}
-	for _, l := range listeners {
+	for i := range h.Listeners {
+		l := &h.Listeners[i]
 		for _, part := range splitByRule(l.Ports, rs) {
-			service := ServiceOn(part)
+			service := h.serviceOf(l, part)
 			port := Port{
-				Port: part.String(), Origin: l.Origin, Addresses: l.Addresses, Process: l.Process,
-				ForwardsTo: append([]string{}, l.ForwardsTo...), Service: service.Name, Private: service.Private, Allow: []string{},
+				Port: part.String(), Origin: l.Origin, Addresses: append([]netip.Addr{}, l.Addresses...), Routed: slices.Collect(l.Routed.Prefixes()),
+				Process: l.Process, ForwardsTo: append([]string{}, l.ForwardsTo...), Service: service.Name, Private: service.Private,
+				Reach: ByUnknown, Allow: []string{}, AnyAddress: l.AnyAddress, ports: part, listener: l,
 			}
-			port.judge(l, part, rs)
-			port.Exposed = port.Private && port.Reach == ByAnyone
-			ports = append(ports, port)
+			if l.LocalOnly {
+				port.Reach = ByLocalhost
+			}
+			if rs == nil {
+				ports = append(ports, port)
+			} else {
+				ports = append(ports, port.judge(h, rs)...)
+			}
 		}
 	}
 	slices.SortStableFunc(ports, func(a, b Port) int { return cmp.Compare(a.rank(), b.rank()) })
 	return ports
 }
 
-// splitByRule cuts a range wherever the rule that decides it changes.
+// splitByRule cuts a range wherever a rule's ports begin or end.
 func splitByRule(ports policy.PortRange, rs *policy.Ruleset) []policy.PortRange {
-	whole := policy.PortSet{ports}
-	if rs == nil {
-		return whole
+	parts := []policy.PortRange{ports}
+	if rs == nil || ports.First == ports.Last {
+		return parts
 	}
-	var parts []policy.PortRange
 	for _, rule := range rs.Rules {
-		parts = append(parts, whole.Intersect(rule.Ports)...)
+		var finer []policy.PortRange
+		for _, part := range parts {
+			finer = slices.Concat(finer, policy.PortSet{part}.Intersect(rule.Ports), policy.PortSet{part}.Without(rule.Ports))
+		}
+		parts = finer
 	}
-	parts = append(parts, whole.Without(policy.NewPortSet(parts))...)
 	slices.SortFunc(parts, func(a, b policy.PortRange) int { return cmp.Compare(a.First, b.First) })
 	return parts
+}
+
+func (p *Port) rank() int {
+	if p.Exposed || p.Private && p.Reach == ByUnknown {
+		return -1
+	}
+	return slices.Index([]Reach{ByAnyone, ByUnknown, ByInterfaces, ByZones, ByLocalhost}, p.Reach)
 }
 
 // CountExposed counts a port once, even if both DNAT and a proxy answer on it.
@@ -93,79 +127,43 @@ func CountExposed(ports []Port) int {
 	return len(exposed)
 }
 
-func (p *Port) rank() int {
-	if p.Exposed || p.Private && p.Reach == ByUnknown {
-		return -1
-	}
-	return slices.Index([]Reach{ByAnyone, ByUnknown, ByZones, ByLocalhost}, p.Reach)
-}
-
-func (p *Port) judge(l inventory.Listener, ports policy.PortRange, rs *policy.Ruleset) {
-	var rule *policy.Rule
-	if rs != nil && rs.Mode != policy.Disabled {
-		rule = rs.RuleFor(policy.Packet{Protocol: ports.Protocol, Port: ports.First})
-	}
-	if rule != nil {
-		p.Rule, p.Allow = rule.Name, append(p.Allow, rule.Allow...)
-	}
-	switch {
-	case l.LocalOnly:
-		p.Reach = ByLocalhost
-	case rs == nil:
-		p.Reach = ByUnknown
-	case rule == nil || rule.Public:
-		p.Reach = ByAnyone
-	default:
-		p.Reach = reachUnder(rs, rule, l.Addresses)
-		if p.Reach != ByAnyone && !rule.Enforces() {
-			p.Reach, p.AuditOnly = ByAnyone, true
+// AddressesLine returns the `addresses` of a policy that has rs's and would judge every one of the ports, or "" if rs does.
+func AddressesLine(ports []Port, rs *policy.Ruleset) string {
+	var missing []netip.Prefix
+	for _, port := range ports {
+		if port.Unjudged {
+			missing = append(missing, port.Routed...)
 		}
 	}
-}
-
-// internet holds, for each IP version, all that an outsider's address can be.
-var internet = [2]addrset.Set{
-	addrset.IPv4: addrset.MustParse("0.0.0.0/0").Without(addrset.PrivateRanges).
-		Without(addrset.MustParse("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3")),
-	addrset.IPv6: addrset.MustParse("2000::/3"),
-}
-
-// reachUnder goes by the zones' members, not their names: a zone can be empty, or hold the whole Internet.
-func reachUnder(rs *policy.Ruleset, rule *policy.Rule, addresses []netip.Addr) Reach {
-	reach := ByLocalhost
-	for _, addr := range addresses {
-		if addr.IsLoopback() {
-			continue
-		}
-		_, family := addrset.Number(addr)
-		shutOut := internet[family]
-		for _, i := range rule.IPSets {
-			set := &rs.IPSets[i]
-			if len(set.Members.RangesOf(family)) > 0 {
-				reach = ByZones
-			}
-			if len(set.Via) == 0 {
-				shutOut = shutOut.Without(set.Members)
-			}
-		}
-		if shutOut.IsEmpty() {
-			return ByAnyone
-		}
+	if len(missing) == 0 {
+		return ""
 	}
-	return reach
+	return "addresses: " + flowList(AddressTexts(rs.Addresses.Union(addrset.Of(missing...))))
 }
 
-// Unnamed returns one line on the ports that answer beyond localhost and that no rule names,
+// AddressTexts spells a set as a policy does.
+func AddressTexts(set addrset.Set) []string {
+	texts := []string{}
+	for prefix := range set.Prefixes() {
+		texts = append(texts, strings.TrimSuffix(prefix.String(), fmt.Sprintf("/%d", prefix.Addr().BitLen())))
+	}
+	return texts
+}
+
+// Unnamed returns one line on the ports that answer beyond localhost and that no rule names or sees,
 // known private ones first. It is empty if there are none.
-func Unnamed(rs *policy.Ruleset, h *host.Snapshot) (string, error) {
+func Unnamed(rs *policy.Ruleset, snapshot *host.Snapshot) (string, error) {
 	const shown = 5
-	listeners, _, err := inventory.Listeners(h)
+	h, _, err := ReadHost(snapshot)
 	if err != nil {
 		return "", err
 	}
 	var ports []string
-	for _, port := range Scan(listeners, rs) {
+	for _, port := range Scan(h, rs) {
 		text := port.Port
+		if port.Unjudged {
+			text += " on " + AddressTexts(addrset.Of(port.Routed...))[0]
+		}
 		if port.Service != "" {
 			text += " (" + port.Service + ")"
 		}

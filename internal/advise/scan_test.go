@@ -7,6 +7,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/policy"
 	"portguard/internal/policy/policytest"
@@ -17,6 +18,10 @@ func listener(first, last uint16, address string) inventory.Listener {
 	return inventory.Listener{
 		Ports: policy.PortRange{Protocol: policy.TCP, First: first, Last: last}, Addresses: []netip.Addr{addr}, LocalOnly: addr.IsLoopback(),
 	}
+}
+
+func hostWith(listeners ...inventory.Listener) *Host {
+	return &Host{Snapshot: &host.Snapshot{}, Listeners: listeners}
 }
 
 func TestWhoCanReachTheKubelet(t *testing.T) {
@@ -37,7 +42,7 @@ func TestWhoCanReachTheKubelet(t *testing.T) {
 		{"127.0.0.1", "ports: [10250], allow: [any]", ByLocalhost, false},
 	} {
 		rs := policytest.Compile(t, "{version: 1, zones: {vpn: {cidrs: [0.0.0.0/0], via: wg0}}, rules: [{name: r, "+c.rule+"}]}")
-		got := Scan([]inventory.Listener{listener(10250, 10250, c.address)}, rs)[0]
+		got := Scan(hostWith(listener(10250, 10250, c.address)), rs)[0]
 		if got.Reach != c.want || got.AuditOnly != c.auditOnly || got.Exposed != (c.want == ByAnyone) {
 			t.Errorf("%+v: got %+v", c, got)
 		}
@@ -50,7 +55,7 @@ func TestOrderAndRanges(t *testing.T) {
 		listener(10250, 10250, "0.0.0.0"), listener(30000, 30010, "0.0.0.0"),
 	}
 	rs := policytest.Compile(t, "{version: 1, rules: [{name: r, ports: [10250, 30005], allow: [10.0.0.0/8]}]}")
-	ports := Scan(listeners, rs)
+	ports := Scan(hostWith(listeners...), rs)
 	var got []string
 	for _, port := range ports {
 		got = append(got, fmt.Sprint(port.Port, " ", port.Service, " ", port.Reach))
@@ -62,7 +67,7 @@ func TestOrderAndRanges(t *testing.T) {
 	if diff := cmp.Diff(want, got); diff != "" || CountExposed(ports) != 1 {
 		t.Errorf("%d exposed (-want +got):\n%s", CountExposed(ports), diff)
 	}
-	if unknown := Scan(listeners, nil); CountExposed(unknown) > 0 || unknown[0].Reach != ByUnknown {
+	if unknown := Scan(hostWith(listeners...), nil); CountExposed(unknown) > 0 || unknown[0].Reach != ByUnknown {
 		t.Errorf("with an unknown policy: got %+v", unknown[0])
 	}
 }

@@ -1,8 +1,18 @@
 package advise
 
-import "portguard/internal/policy"
+import (
+	"cmp"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
 
-// Service is what usually listens on a port. It is a guess from the number alone.
+	"portguard/internal/inventory"
+	"portguard/internal/policy"
+)
+
+// Service is a guess at what answers on a port.
 type Service struct {
 	Name string
 	// Private is set if outsiders have no business with it.
@@ -59,6 +69,9 @@ var privateServices = []knownPorts{
 	{tcp, 3306, 3306, "mysql"},
 	{tcp, 5432, 5432, "postgresql"},
 	{tcp, 6379, 6379, "redis"},
+	{tcp, 9104, 9104, "mysqld-exporter"},
+	{tcp, 9121, 9121, "redis-exporter"},
+	{tcp, 9187, 9187, "postgres-exporter"},
 	{tcp, 9200, 9200, "elasticsearch"},
 	{tcp, 11211, 11211, "memcached"},
 	{udp, 11211, 11211, "memcached"},
@@ -83,10 +96,13 @@ var otherServices = []knownPorts{
 	{tcp, 3988, 3988, "kops-controller"},
 	{udp, 4500, 4500, "ipsec"},
 	{udp, 5353, 5353, "mdns"},
+	{tcp, 5355, 5355, "llmnr"},
+	{udp, 5355, 5355, "llmnr"},
 	{tcp, 6443, 6443, "kube-apiserver"},
 	{tcp, 9345, 9345, "rke2-supervisor"},
 	{tcp, 9789, 9789, "portguard"},
 	{tcp, 10256, 10256, "kube-proxy-health"},
+	{udp, 41641, 41641, "tailscale"},
 	{tcp, 50000, 50000, "talos-apid"},
 	{tcp, 50001, 50001, "talos-trustd"},
 	{udp, 51820, 51821, "wireguard"},
@@ -105,4 +121,63 @@ func ServiceOn(ports policy.PortRange) Service {
 		}
 	}
 	return Service{}
+}
+
+// privateProcesses names a service by its process, whose name the kernel cuts to 15 bytes.
+var privateProcesses = map[string]string{
+	"postgres": "postgresql", "postmaster": "postgresql", "pgbouncer": "postgresql", "mysqld": "mysql", "mariadbd": "mysql",
+	"redis-server": "redis", "redis-sentinel": "redis", "valkey-server": "redis", "keydb-server": "redis", "memcached": "memcached",
+	"mongod": "mongodb", "mongos": "mongodb", "influxd": "influxdb", "clickhouse-serv": "clickhouse", "etcd": "etcd", "kubelet": "kubelet",
+	"dockerd": "dockerd", "rpcbind": "rpcbind", "rpc.mountd": "nfs", "rpc.statd": "nfs",
+	"node_exporter": "node-exporter", "prometheus-node": "node-exporter",
+}
+
+func serviceOfProcess(name string) Service {
+	switch {
+	case privateProcesses[name] != "":
+		return Service{privateProcesses[name], true}
+	case strings.Contains(name, "_export") || strings.Contains(name, "-export"):
+		return Service{"exporter", true}
+	case slices.Contains(inventory.SSHServers, name):
+		return Service{Name: "ssh"}
+	}
+	return Service{}
+}
+
+// serviceOf goes by the port, the process, and where NAT leads. If any of them is private, the service is.
+func (h *Host) serviceOf(l *inventory.Listener, ports policy.PortRange) Service {
+	guesses := []Service{ServiceOn(ports), serviceOfProcess(l.Process.Name)}
+	for _, target := range l.ForwardsTo {
+		address, portText, _ := net.SplitHostPort(target)
+		number, err := strconv.ParseUint(portText, 10, 16)
+		if err != nil {
+			continue
+		}
+		behind := policy.PortRange{Protocol: ports.Protocol, First: uint16(number), Last: uint16(number)}
+		guesses = append(guesses, ServiceOn(behind))
+		if addr, _ := netip.ParseAddr(address); !addr.IsValid() || addr.IsLoopback() || h.linkOf(addr) != nil {
+			for _, local := range h.Listeners {
+				if local.Ports == behind {
+					guesses = append(guesses, serviceOfProcess(local.Process.Name))
+				}
+			}
+		}
+	}
+	if i := slices.IndexFunc(guesses, func(s Service) bool { return s.Private }); i >= 0 {
+		return guesses[i]
+	}
+	return cmp.Or(guesses...)
+}
+
+// servesNeighbours picks what is meant for the local network and its containers. A resolver that answers anyone is abused.
+func servesNeighbours(port Port) bool {
+	resolvers := []string{"dnsmasq", "unbound", "systemd-resolve", "pihole-FTL", "aardvark-dns", "node-cache"}
+	return slices.Contains([]string{"mdns", "llmnr", "ntp"}, port.Service) || port.Service == "dns" && slices.Contains(resolvers, port.Process.Name)
+}
+
+// isClient picks the UDP sockets that only wait for replies: DHCP's, and a program's on a port that the kernel chose.
+func isClient(port Port) bool {
+	const firstEphemeral = 32768
+	return slices.Contains(policy.EssentialPorts, port.ports) ||
+		port.ports.Protocol == udp && port.ports.First >= firstEphemeral && port.Service == "" && port.Process.PID != 0 && len(port.ForwardsTo) == 0
 }

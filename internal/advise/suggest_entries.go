@@ -24,9 +24,14 @@ type Entry struct {
 
 // propose prefers a rule's own allow list, which opens nothing else. A profile's rule can only be reached through a zone.
 func (r *Suggestion) propose(rs *policy.Ruleset, subnets bool) {
-	r.AlsoOpens = []string{}
+	r.AlsoOpens, r.Entries = []string{}, []Entry{}
+	if r.PortsUnknown() { // An entry under `default` would open every port.
+		return
+	}
 	if r.rule.Profile != "" {
-		r.Zone = zoneFor(rs, r.rule)
+		if r.Zone = zoneFor(rs, r.rule); r.Zone == "" {
+			r.NewRule = strings.ReplaceAll(r.Name, "/", "-")
+		}
 	}
 	for i := range rs.Rules {
 		if other := &rs.Rules[i]; r.Zone != "" && other.Name != r.Name && other.Guards() && allows(rs, other, r.Zone) {

@@ -10,6 +10,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"portguard/internal/addrset"
+	"portguard/internal/inventory"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
@@ -17,8 +18,8 @@ import (
 )
 
 // auditedBy has the first source send one packet, the second two, and so on.
-func auditedBy(rule string, sources ...string) AuditRecord {
-	seen := AuditRecord{Arrival: func(source netip.Addr) policy.Packet { return policy.Packet{Source: source, Interface: "eth0"} }}
+func auditedBy(rule string, sources ...string) Evidence {
+	seen := Evidence{Listeners: []inventory.Listener{listener(80, 80, "::")}, Arrival: func(source netip.Addr) policy.Packet { return policy.Packet{Source: source, Interface: "eth0"} }}
 	var count layer.Count
 	for i, source := range sources {
 		packets := uint64(i + 1)
@@ -38,7 +39,7 @@ func TestEntries(t *testing.T) {
 		{Top: 3}:        {"10.2.0.1 false", "2001:db8::1 false"},
 		{Subnets: true}: {"10.1.0.0/24 true", "10.2.0.0/24 true", "2001:db8::/64 true"},
 	} {
-		rule := Suggest(compile(t, ownRule), seen, options)[0]
+		rule := Suggest(compile(t, ownRule), seen, options).Rules[0]
 		var got []string
 		for _, entry := range rule.Entries {
 			got = append(got, fmt.Sprint(entry.Text, " ", entry.Wider))
@@ -61,7 +62,7 @@ func TestEntriesAdmitExactlyWhoWasSeen(t *testing.T) {
 			sources = append(sources, fmt.Sprintf("192.0.2.%d", n))
 			want.AddAddr(netip.MustParseAddr(sources[len(sources)-1]))
 		}
-		for _, entry := range Suggest(compile(t, ownRule), auditedBy("r", sources...), SuggestOptions{})[0].Entries {
+		for _, entry := range Suggest(compile(t, ownRule), auditedBy("r", sources...), SuggestOptions{}).Rules[0].Entries {
 			entries = append(entries, entry.Text)
 		}
 		if got, err := config.ParseAddresses(strings.Join(entries, ",")); err != nil || !got.Equal(want.Set()) || len(entries) != got.Len() {
@@ -72,11 +73,11 @@ func TestEntriesAdmitExactlyWhoWasSeen(t *testing.T) {
 
 func TestASampleIsReportedEvenWithNobodyToName(t *testing.T) {
 	seen := auditedBy("r", "10.0.0.9")
-	if rules := Suggest(compile(t, ownRule), seen, SuggestOptions{}); len(rules) > 0 {
+	if rules := Suggest(compile(t, ownRule), seen, SuggestOptions{}).Rules; len(rules) > 0 {
 		t.Errorf("a member is named: %+v", rules)
 	}
 	seen.Counts[policy.IDOf("r")] = layer.Count{Audited: 10}
-	if rules := Suggest(compile(t, ownRule), seen, SuggestOptions{}); len(rules) != 1 || !rules[0].Sample || rules[0].Unattributed != 9 || SuggestionsYAML(rules) != "" {
+	if rules := Suggest(compile(t, ownRule), seen, SuggestOptions{}).Rules; len(rules) != 1 || !rules[0].Sample || rules[0].Unattributed != 9 || SuggestionsYAML(rules) != "" {
 		t.Errorf("got %+v", rules)
 	}
 }
@@ -92,7 +93,7 @@ func TestWhereAProfilesEntriesGo(t *testing.T) {
 		{"cluster: [10.0.0.0/24]", "docker/plain-api", "  - name: docker-plain-api\n    ports: [2375/tcp]\n    allow:\n      - 10.9.0.1\n"},
 	} {
 		rs := compile(t, "mode: audit, profiles: [kubernetes, docker], zones: {"+c.zones+"}")
-		if got := SuggestionsYAML(Suggest(rs, auditedBy(c.rule, "10.9.0.1"), SuggestOptions{})); !strings.Contains(got, c.want) {
+		if got := SuggestionsYAML(Suggest(rs, auditedBy(c.rule, "10.9.0.1"), SuggestOptions{}).Rules); !strings.Contains(got, c.want) {
 			t.Errorf("%s with %s: want %q in:\n%s", c.rule, c.zones, c.want, got)
 		}
 	}
@@ -101,7 +102,7 @@ func TestWhereAProfilesEntriesGo(t *testing.T) {
 func TestYAMLKeepsARulesName(t *testing.T) {
 	for _, name := range []string{"a: b # c", "null", `é "x" \`, "007"} {
 		rs := compile(t, fmt.Sprintf("mode: audit, rules: [{name: %q, ports: [80], allow: ['fd00::/64']}]", name))
-		merged := policytest.Compile(t, "version: 1\n"+SuggestionsYAML(Suggest(rs, auditedBy(name, "fd01::"), SuggestOptions{}))+"    ports: [80]\n")
+		merged := policytest.Compile(t, "version: 1\n"+SuggestionsYAML(Suggest(rs, auditedBy(name, "fd01::"), SuggestOptions{}).Rules)+"    ports: [80]\n")
 		for _, source := range []string{"fd00::1", "fd01::"} {
 			verdict := merged.Judge(policy.Packet{Source: netip.MustParseAddr(source), Protocol: policy.TCP, Port: 80})
 			if verdict.Action != policy.Pass || verdict.Rule.Name != name {
@@ -113,7 +114,7 @@ func TestYAMLKeepsARulesName(t *testing.T) {
 
 func TestAuditedPodsAreShownUnderTheRuleOfAnotherNode(t *testing.T) {
 	rs := policytest.CompileKeys(t, "mode: audit\nkubernetes: true\nrules: [{name: r, ports: 80, allow: [10.244.1.8], onNodes: role=storage}]", policytest.KnownCluster())
-	got := Suggest(rs, auditedBy("r", "10.244.1.7", "10.244.1.8"), SuggestOptions{})
+	got := Suggest(rs, auditedBy("r", "10.244.1.7", "10.244.1.8"), SuggestOptions{}).Rules
 	if len(got) != 1 || len(got[0].Entries) != 1 || got[0].Entries[0].Text != "10.244.1.7" || !strings.Contains(got[0].Entries[0].Note, "fromPods") {
 		t.Errorf("got %+v", got)
 	}

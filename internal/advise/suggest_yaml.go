@@ -54,11 +54,18 @@ func writeZone(text *strings.Builder, rules []Suggestion) {
 }
 
 func writeRule(text *strings.Builder, r Suggestion) {
-	if r.rule.Profile == "" {
+	switch {
+	case r.NewRule == "":
 		fmt.Fprintf(text, "  # The rule's new allow list.\n  - name: %s\n", scalar(r.Name))
-	} else {
-		fmt.Fprintf(text, "  # A new rule, since the profile's %s allows no zone.\n  - name: %s\n    ports: [%s]\n",
-			r.Name, strings.ReplaceAll(r.Name, "/", "-"), strings.Join(r.rule.Ports.Texts(), ", "))
+	case r.Port == "":
+		fmt.Fprintf(text, "  # A new rule, since the profile's %s allows no zone.\n", r.Name)
+	case r.Omitted > 0:
+		text.WriteString("  # A new rule. If the port is for the public, allow `any` instead.\n")
+	default:
+		text.WriteString("  # A new rule.\n")
+	}
+	if r.NewRule != "" {
+		fmt.Fprintf(text, "  - name: %s\n    ports: %s\n", r.NewRule, flowList(r.ports.Texts()))
 	}
 	text.WriteString("    allow:\n")
 	for _, allowed := range r.rule.Allow {

@@ -30,6 +30,21 @@ type Connection struct {
 
 // Connections lists, by port and peer, the inbound connections to the ports that wanted picks.
 func Connections(h *host.Snapshot, wanted func(policy.Protocol, uint16) bool) ([]Connection, Notes, error) {
+	return connectionsTo(h, addrset.Set{}, wanted)
+}
+
+// Judges reports whether a policy with these `addresses` judges what is sent to a destination.
+func Judges(h *host.Snapshot, addresses addrset.Set, to host.Service) bool {
+	return addresses.Contains(to.Addr) ||
+		slices.ContainsFunc(h.Local, func(local netip.Prefix) bool { return local.Contains(to.Addr) }) && !slices.Contains(h.Forwarded, to)
+}
+
+func (c Connection) service() host.Service {
+	return host.Service{Addr: c.Local.Addr(), Protocol: c.Protocol, Port: c.Local.Port()}
+}
+
+// connectionsTo adds those to a policy's `addresses`.
+func connectionsTo(h *host.Snapshot, addresses addrset.Set, wanted func(policy.Protocol, uint16) bool) ([]Connection, Notes, error) {
 	var notes Notes
 	sockets, err := notes.sockets()
 	if err != nil {
@@ -45,9 +60,7 @@ func Connections(h *host.Snapshot, wanted func(policy.Protocol, uint16) bool) ([
 
 	local := addrset.Of(h.Local...)
 	connections := slices.DeleteFunc(inbound(sockets, flows, local), func(c Connection) bool {
-		service := host.Service{Addr: c.Local.Addr(), Protocol: c.Protocol, Port: c.Local.Port()}
-		return !wanted(c.Protocol, c.Local.Port()) || !local.Contains(c.Local.Addr()) ||
-			local.Contains(c.Peer.Addr()) || slices.Contains(h.Forwarded, service)
+		return !wanted(c.Protocol, c.Local.Port()) || local.Contains(c.Peer.Addr()) || !Judges(h, addresses, c.service())
 	})
 	held := make([]host.Socket, len(connections))
 	for i, c := range connections {

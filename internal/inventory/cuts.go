@@ -22,30 +22,48 @@ type Cut struct {
 // Cuts lists the live connections that after drops. If before is not nil, those that it already drops are left out.
 // sshConnection is the value of the variable SSH_CONNECTION. The notes say what could not be seen.
 func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string) ([]Cut, Notes, error) {
-	connections, notes, err := Connections(h, func(protocol policy.Protocol, port uint16) bool {
-		rule := after.RuleFor(policy.Packet{Protocol: protocol, Port: port})
-		return rule != nil && rule.Enforces()
+	connections, notes, err := connectionsTo(h, after.Addresses, func(protocol policy.Protocol, port uint16) bool {
+		return protocol.HasPorts() && after.Block != nil && after.Block.Enforces() ||
+			slices.ContainsFunc(after.Rules, func(rule policy.Rule) bool { return rule.Enforces() && rule.Names(protocol, port) })
 	})
 	if err != nil {
 		return nil, nil, err
 	}
 	cuts := []Cut{}
 	for _, c := range connections {
-		packet := h.Packet(c.Peer.Addr(), c.Protocol, c.Local.Port(), c.Interface)
-		verdict := after.Judge(packet)
-		if verdict.Action == policy.Drop && (before == nil || before.Judge(packet).Action != policy.Drop) {
-			port := policy.PortRange{Protocol: c.Protocol, First: packet.Port, Last: packet.Port}
-			cuts = append(cuts, Cut{Connection: c, Port: port.String(), Rule: verdict.Rule.Name, SSH: isSSH(c, sshConnection)})
+		packet := c.Packet(h)
+		cutAlready := before != nil && Judges(h, before.Addresses, c.service()) && before.Judge(packet).Action == policy.Drop
+		if verdict := after.Judge(packet); verdict.Action == policy.Drop && !cutAlready {
+			cuts = append(cuts, Cut{Connection: c, Port: onePort(c.Protocol, packet.Port).String(), Rule: verdict.Rule.Name, SSH: isSSH(c, sshConnection)})
 		}
 	}
 	return cuts, notes, nil
 }
 
-var sshServers = []string{"sshd", "sshd-session", "sshd-auth", "dropbear"}
+// Packet describes what the peer sends.
+func (c Connection) Packet(h *host.Snapshot) policy.Packet {
+	packet := h.Packet(c.Peer.Addr(), c.Protocol, c.Local.Port(), c.Interface)
+	packet.Destination, packet.SourcePort = c.Local.Addr(), c.Peer.Port()
+	return packet
+}
+
+// SSHPorts returns the ports that have an SSH connection.
+func SSHPorts(h *host.Snapshot, sshConnection string) (ports []uint16, err error) {
+	connections, _, err := Connections(h, func(protocol policy.Protocol, _ uint16) bool { return protocol == policy.TCP })
+	for _, c := range connections {
+		if isSSH(c, sshConnection) {
+			ports = append(ports, c.Local.Port())
+		}
+	}
+	return slices.Compact(ports), err
+}
+
+// SSHServers holds the names of the processes that serve SSH.
+var SSHServers = []string{"sshd", "sshd-session", "sshd-auth", "dropbear"}
 
 func isSSH(c Connection, sshConnection string) bool {
 	return c.Protocol == policy.TCP &&
-		(c.Local.Port() == SSHPort || slices.Contains(sshServers, c.Process.Name) || c.Peer == sshClient(sshConnection))
+		(c.Local.Port() == SSHPort || slices.Contains(SSHServers, c.Process.Name) || c.Peer == sshClient(sshConnection))
 }
 
 // sshClient reads the first half of "CLIENT-ADDRESS CLIENT-PORT SERVER-ADDRESS SERVER-PORT".

@@ -1,15 +1,15 @@
 package inventory
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
+	"strings"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"go4.org/netipx"
 
 	"portguard/internal/addrset"
 	"portguard/internal/host"
@@ -21,6 +21,10 @@ type published struct {
 	Ports policy.PortRange
 	// Address is 0.0.0.0 or :: for all of the node's addresses of that version.
 	Address netip.Addr
+	// Routed stands in place of Address for destinations that no interface has.
+	Routed netipx.IPRange
+	// AnyAddress is set if nothing ties the rule to a destination, so that it also takes what is only routed here.
+	AnyAddress bool
 	// To is the new destination: "ADDRESS:PORT", "ADDRESS", ":PORT", or empty if it is unknown.
 	To string
 }
@@ -51,17 +55,10 @@ func findDNAT(h *host.Snapshot) ([]published, error) {
 	if w.steps > maxSteps {
 		w.problem = errors.New("the NAT rules are too many to follow")
 	}
-	if w.problem == nil && hasLegacyNAT() {
+	if w.problem == nil && slices.ContainsFunc(legacyFamilies, func(f legacyFamily) bool { return f.has("nat") }) {
 		w.problem = errors.New("iptables-legacy has a nat table, which portguard cannot read; see `iptables-legacy -t nat -S`")
 	}
 	return w.found, w.problem
-}
-
-func hasLegacyNAT() bool {
-	return slices.ContainsFunc([]string{"ip_tables_names", "ip6_tables_names"}, func(file string) bool {
-		names, _ := os.ReadFile("/proc/thread-self/net/" + file)
-		return bytes.Contains(names, []byte("nat\n"))
-	})
 }
 
 // walker follows every path through one table at a time. The kernel refuses loops.
@@ -80,9 +77,25 @@ type walker struct {
 	problem error
 }
 
+// kube-proxy sends a Service's load balancer and external addresses through one of the externalChains. Only
+// a ClusterIP leads straight to one of the serviceChains, and no router outside the cluster knows of that.
+var (
+	externalChains = []string{"KUBE-EXT-", "KUBE-FW-", "KUBE-XLB-", "external-", "firewall-"}
+	serviceChains  = []string{"KUBE-SVC-", "KUBE-SVL-", "service-", "local-"}
+)
+
+func hasPrefix(name string, prefixes []string) bool {
+	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+}
+
+func (w *walker) isClusterIP(chain string, p packets) bool {
+	ofKubeProxy := w.table.Name == "kube-proxy" || strings.HasPrefix(chain, "KUBE-")
+	return ofKubeProxy && !p.external && hasPrefix(chain, serviceChains) && len(w.addresses(p)) == 0
+}
+
 func (w *walker) chain(name string, p packets) {
-	if len(w.addresses(p)) == 0 {
-		return // This spares reading the chain of each of a cluster's Services.
+	if p.external = p.external || hasPrefix(name, externalChains); p.none() || w.isClusterIP(name, p) {
+		return
 	}
 	rules, read := w.rules[name]
 	if !read {
@@ -116,6 +129,7 @@ func (w *walker) rule(exprs []expr.Any, p packets, regs registers) {
 				return
 			}
 		case *expr.Match:
+			p.local = p.local || matchesOnlyLocal(e)
 			if ranges, ok := matchedPorts(e); ok {
 				for _, ports := range ranges {
 					w.rule(exprs[i+1:], p.toPorts(ports[0], ports[1]), regs)
@@ -160,7 +174,7 @@ func (w *walker) lookup(e *expr.Lookup, rest []expr.Any, p packets, regs registe
 		case !e.IsDestRegSet:
 			w.rule(rest, matching, after)
 		case e.DestRegister == verdictRegister:
-			w.rule([]expr.Any{&expr.Verdict{Chain: chainOf(element.value)}}, matching, after)
+			w.rule([]expr.Any{verdictOf(element.value)}, matching, after)
 		default:
 			after.store(e.DestRegister, element.value)
 			w.rule(rest, matching, after)
@@ -204,15 +218,27 @@ func (w *walker) publish(p packets, to string) {
 		protocols = []policy.Protocol{policy.TCP, policy.UDP}
 	}
 	for _, protocol := range protocols {
+		if p.none() || !protocol.HasPorts() {
+			continue
+		}
+		ports := policy.PortRange{Protocol: protocol, First: p.firstPort, Last: p.lastPort}
 		for _, addr := range w.addresses(p) {
-			found := published{policy.PortRange{Protocol: protocol, First: p.firstPort, Last: p.lastPort}, addr, to}
-			if !p.none() && protocol.HasPorts() && !w.seen[found] {
-				w.seen[found] = true
-				w.found = append(w.found, found)
-			}
+			w.add(published{Ports: ports, Address: addr, AnyAddress: addr.IsUnspecified() && !p.local, To: to})
+		}
+		if routed := netipx.IPRangeFrom(p.firstAddr, p.lastAddr); !p.local && p.firstAddr.IsGlobalUnicast() && !setOf(routed).Without(w.local).IsEmpty() {
+			w.add(published{Ports: ports, Routed: routed, To: to})
 		}
 	}
 }
+
+func (w *walker) add(found published) {
+	if !w.seen[found] {
+		w.seen[found] = true
+		w.found = append(w.found, found)
+	}
+}
+
+func setOf(addresses netipx.IPRange) addrset.Set { return addrset.Of(addresses.Prefixes()...) }
 
 func destination(addr netip.Addr, port uint16) string {
 	switch {

@@ -27,6 +27,12 @@ func matchedPorts(match *expr.Match) ([][2]uint16, bool) {
 	return nil, false
 }
 
+func matchesOnlyLocal(match *expr.Match) bool {
+	const invertDestination = 2 // XT_ADDRTYPE_INVERT_DEST
+	info, ok := match.Info.(*xt.AddrTypeV1)
+	return ok && info.Dest == uint16(xt.AddrTypeLocal) && info.Flags&invertDestination == 0
+}
+
 // multiports reads an xt_multiport_v1.
 func multiports(data []byte) ([][2]uint16, bool) {
 	const destinationPorts = 1

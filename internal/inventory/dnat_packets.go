@@ -18,6 +18,8 @@ type packets struct {
 	firstPort, lastPort uint16
 	// firstAddr and lastAddr are the zero value for any.
 	firstAddr, lastAddr netip.Addr
+	// local is set once a rule has asked that the destination be the node's, and external once one of the externalChains is entered.
+	local, external bool
 }
 
 var noPackets = packets{firstPort: 1}

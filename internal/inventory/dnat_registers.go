@@ -26,6 +26,7 @@ const (
 	protocolField
 	portField
 	addressField
+	addressTypeField
 )
 
 // word is what is known of the value that starts at one 32-bit register.
@@ -85,6 +86,9 @@ func (r *registers) load(e expr.Any, p packets) {
 		r.set(e.DestRegister, masked)
 	case *expr.Fib:
 		r.set(e.Register, word{})
+		if e.ResultADDRTYPE && e.FlagDADDR {
+			r.set(e.Register, word{field: addressTypeField})
+		}
 	case *expr.Ct:
 		r.set(e.Register, word{})
 	case *expr.Numgen:
@@ -167,6 +171,8 @@ func (r *registers) narrow(p packets, register uint32, first, last []byte) packe
 			p = p.ofFamily(low[0])
 		case w.field == protocolField && low[0] == high[0]:
 			p = p.ofProtocol(policy.Protocol(low[0]))
+		case w.field == addressTypeField:
+			p.local = p.local || binary.NativeEndian.Uint32(low) == unix.RTN_LOCAL
 		case w.field == portField:
 			p = p.toPorts(binary.BigEndian.Uint16(low), binary.BigEndian.Uint16(high))
 		case w.field == addressField:

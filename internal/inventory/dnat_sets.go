@@ -2,9 +2,11 @@ package inventory
 
 import (
 	"bytes"
+	"encoding/binary"
 	"slices"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -45,13 +47,16 @@ func keyBefore(key []byte) []byte {
 	return key
 }
 
-// chainOf returns the chain to which a verdict map's value jumps, if it does.
-func chainOf(verdict []byte) string {
-	attrs, _ := netlink.UnmarshalAttributes(verdict)
+// verdictOf reads a verdict map's value.
+func verdictOf(value []byte) *expr.Verdict {
+	verdict := &expr.Verdict{Kind: expr.VerdictContinue}
+	attrs, _ := netlink.UnmarshalAttributes(value)
 	for _, attr := range attrs {
 		if attr.Type == unix.NFTA_VERDICT_CHAIN {
-			return unix.ByteSliceToString(attr.Data)
+			verdict.Chain = unix.ByteSliceToString(attr.Data)
+		} else if attr.Type == unix.NFTA_VERDICT_CODE && len(attr.Data) == 4 {
+			verdict.Kind = expr.VerdictKind(int32(binary.BigEndian.Uint32(attr.Data)))
 		}
 	}
-	return ""
+	return verdict
 }

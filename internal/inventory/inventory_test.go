@@ -181,6 +181,7 @@ func TestListeners(t *testing.T) {
 			}
 			if diff := cmp.Diff([]string{
 				"53/udp socket [0.0.0.0 ::] [] false inventory.test",
+				"443/tcp dnat [] [10.0.0.5:80] false ",
 				"2379/tcp socket [10.0.0.5 127.0.0.1] [] false inventory.test",
 				"8080/tcp socket [10.0.0.5] [172.17.0.2:80] false docker-proxy",
 				"8443/tcp dnat [0.0.0.0] [:80] false ",
