@@ -86,7 +86,7 @@ func TestATrialWhoseTimerIsGoneSaysSo(t *testing.T) {
 func TestTheDaemonRepairsItsStateDirectory(t *testing.T) {
 	n := newNode(t)
 	daemon := n.Daemon(guarding(portA))
-	labtest.Check(t, os.RemoveAll(n.StateDir))
+	labtest.Eventually(t, func() error { return os.RemoveAll(n.StateDir) }) // The daemon may be putting a file back.
 	labtest.Eventually(t, func() error {
 		_, err := os.Stat(filepath.Join(n.StateDir, "daemon.sock"))
 		return err

@@ -1,6 +1,7 @@
 package agent_test
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -120,9 +121,12 @@ func TestAFullDiskOpensNothing(t *testing.T) {
 
 	labtest.Check(t, os.Remove(filler))
 	daemon.AwaitLog("saved again")
-	if n.HasGap("not-saved") {
-		t.Error("status still says that the policy is not saved")
-	}
+	labtest.Eventually(t, func() error {
+		if n.HasGap("not-saved") {
+			return errors.New("status says that the policy is not saved")
+		}
+		return nil
+	})
 }
 
 // followsCluster has no members of its own, and no API answers in the lab.

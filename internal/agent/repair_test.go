@@ -116,7 +116,7 @@ func TestDamageIsRepaired(t *testing.T) {
 				}
 				c.damage(t, n)
 				awaitRepair(t, n, 0)
-				n.Guards(portA)
+				n.AwaitGuards(portA) // A pass in the middle of the damage mends only a part.
 				n.AwaitStatus(true, true, "")
 			})
 		})

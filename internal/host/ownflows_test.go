@@ -79,10 +79,11 @@ func TestOwnFlowsOfSockets(t *testing.T) {
 func TestOwnFlowsTellWhoOpenedAConnection(t *testing.T) {
 	write := func(t *testing.T, size int, conns ...net.Conn) {
 		for _, conn := range conns {
-			labtest.Check(t, conn.SetWriteDeadline(time.Now().Add(50*time.Millisecond)))
-			if n, err := conn.Write(make([]byte, size)); n == 0 {
-				t.Fatal(err)
-			}
+			// One attempt, which takes what fits.
+			raw, err := conn.(*net.TCPConn).SyscallConn()
+			labtest.Check(t, err)
+			labtest.Check(t, raw.Control(func(fd uintptr) { _, err = unix.Write(int(fd), make([]byte, size)) }))
+			labtest.Check(t, err)
 		}
 	}
 	dropOn := func(t *testing.T, hook string, both []*lab.Namespace) {

@@ -1,7 +1,6 @@
 package agenttest
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/server"
@@ -22,14 +23,23 @@ import (
 const silence = 100 * time.Millisecond
 
 // Knock returns nil if a connection from the namespace is answered, and is not patient.
+// The kernel times the silence, so that a stall of this process cannot pass for a drop.
 func Knock(from *lab.Namespace, to netip.Addr, port uint16) error {
-	ctx, cancel := context.WithTimeout(context.Background(), silence)
-	defer cancel()
-	conn, err := from.DialContext(ctx, "tcp", netip.AddrPortFrom(to, port).String())
-	if err == nil {
-		_ = conn.Close()
+	fd, err := lab.Get(from, func() (int, error) { return unix.Socket(unix.AF_INET6, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0) })
+	if err != nil {
+		return err
 	}
-	return err
+	defer func() { _ = unix.Close(fd) }()
+	if err = unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, new(unix.NsecToTimeval(silence.Nanoseconds()))); err != nil {
+		return err
+	}
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Connect(fd, &unix.SockaddrInet6{Addr: to.As16(), Port: int(port)})
+	}
+	if err != nil {
+		return fmt.Errorf("no answer from %s: %w", netip.AddrPortFrom(to, port), err)
+	}
+	return nil
 }
 
 // probe checks both IP versions of every port, and separates the ports that leak from those that do not answer.
