@@ -5,6 +5,7 @@
 #pragma once
 
 #include "parse.h"
+#include "speakers.h"
 #include "tables.h"
 
 #define NS_PER_SECOND 1000000000ULL
@@ -36,8 +37,8 @@ struct flow_timer {
 FLOW_MAP(own_connections, 65536, bool);
 // Datagrams, and connections that are opening or closing.
 FLOW_MAP(own_flows, 32768, struct flow_timer);
-// Datagrams that an audit let in. Answering one opens nothing. Only this map grows at an outsider's
-// will.
+// Datagrams that a peer sent first, if it is audited, has a rate or has lost permission. Answering
+// one opens nothing. Only this map grows at an outsider's will.
 FLOW_MAP(peer_flows, 16384, struct flow_timer);
 
 // By local port, whether this side has ever opened a flow from it. A flood is mostly aimed at a
@@ -64,6 +65,18 @@ static __always_inline struct flow flow_of(const struct packet *packet)
 static __always_inline bool has_connections(__u8 protocol)
 {
 	return protocol == IPPROTO_TCP || protocol == IPPROTO_SCTP;
+}
+
+// Whether nothing in the packet tells an answer from a question.
+static __always_inline bool is_datagram(const struct packet *packet)
+{
+	return !has_connections(packet->protocol) && !is_icmp(packet);
+}
+
+static __always_inline bool has_dialled_from(const struct packet *packet)
+{
+	const bool *used = element_at(&own_ports, packet->destination_port);
+	return used && *used;
 }
 
 static __always_inline __u64 seconds_from_now(__u64 seconds)
@@ -105,8 +118,7 @@ static __always_inline void end_connection(const struct flow *flow, bool closing
 
 __noinline int is_reply(const struct packet *packet)
 {
-	const bool *used = packet ? element_at(&own_ports, packet->destination_port) : NULL;
-	if (!used || !*used)
+	if (!packet)
 		return false;
 	struct flow flow = flow_of(packet);
 	if (has_connections(packet->protocol) && bpf_map_lookup_elem(&own_connections, &flow)) {
@@ -121,7 +133,19 @@ __noinline int is_reply(const struct packet *packet)
 	return has_connections(packet->protocol) && bpf_map_lookup_elem(&own_connections, &flow);
 }
 
-__noinline int note_audited_datagram(const struct packet *packet)
+// Whether a full map may have pushed the packet's flow out.
+__noinline int may_be_forgotten(const struct packet *packet)
+{
+	if (!packet)
+		return false;
+	// Only under `default` does the record have to hold every connection of a busy node.
+	if (has_connections(packet->protocol))
+		return settings.has_default;
+	struct flow flow = flow_of(packet);
+	return may_have_asked(packet) && !running_timer(&peer_flows, &flow);
+}
+
+__noinline int note_peers_datagram(const struct packet *packet)
 {
 	if (!packet)
 		return 0;
@@ -161,16 +185,19 @@ static __always_inline void note_sent_segment(const struct flow *flow, const str
 		bpf_map_delete_elem(&own_flows, flow);
 }
 
-__noinline int note_sent(const struct packet *packet)
+__noinline int note_sent(const struct packet *packet, int peer_spoke_first)
 {
 	if (!packet)
 		return 0;
 	struct flow flow = flow_of(packet);
-	if (has_connections(packet->protocol))
+	if (has_connections(packet->protocol)) {
 		note_sent_segment(&flow, packet);
-	else if (running_timer(&peer_flows, &flow))
+	} else if (running_timer(&peer_flows, &flow) ||
+		   (peer_spoke_first && !running_timer(&own_flows, &flow))) {
 		start_timer(&peer_flows, &flow, false);
-	else if (packet->protocol != IPPROTO_ICMP || packet->opens)
+	} else {
+		note_asked(packet);
 		open_flow(&flow);
+	}
 	return 0;
 }

@@ -28,8 +28,9 @@ static __always_inline bool route_back_is_elsewhere(void *ctx, const struct pack
 
 static __always_inline bool is_forged(void *ctx, const struct packet *packet)
 {
+	const struct host_facts *host = element_at(&host_facts, 0);
 	// A device above has addresses of its own, and the last word.
-	if (packet->for_upper)
+	if (!host || !host->has_forged_sources || packet->for_upper)
 		return false;
 	struct forged_prefix key = {
 		.prefix_bits = 8 * (sizeof(key) - sizeof(key.prefix_bits)),

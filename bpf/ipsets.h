@@ -59,50 +59,17 @@ static __always_inline struct index_slot candidate_ranges(enum family family, __
 	return (struct index_slot){};
 }
 
-static __always_inline __u32 search_ranges4(__u32 address)
+// Returns all ones if the range starts at or below the address, and otherwise zero.
+static __always_inline __u32 starts_by(enum family family, __u32 index, __u64 high, __u64 low)
 {
-	struct index_slot candidates = candidate_ranges(IPV4, 0, address);
-	__u32 first = candidates.first, count = candidates.count;
-	if (!count)
-		return NO_MEMBERSHIP;
-#pragma unroll
-	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
-		__u32 half = count / 2;
-		if (settings.unused_search_steps >= MAX_SEARCH_STEPS - step || !half)
-			break;
-		const struct range4 *middle = element_at(&ranges4, first + half);
-		if (!middle)
-			return NO_MEMBERSHIP;
+	if (family == IPV4) {
+		const struct range4 *range = element_at(&ranges4, index);
 		// Arithmetic in place of a branch that the processor could only guess.
-		__s64 below = ((__s64)address - middle->start) >> 63;
-		first += half & ~below;
-		count -= half;
+		return range ? ~(((__s64)low - range->start) >> 63) : 0;
 	}
-	const struct range4 *range = element_at(&ranges4, first);
-	return range ? range->membership : NO_MEMBERSHIP;
-}
-
-static __always_inline __u32 search_ranges6(__u64 high, __u64 low)
-{
-	struct index_slot candidates = candidate_ranges(IPV6, high, low);
-	__u32 first = candidates.first, count = candidates.count;
-	if (!count)
-		return NO_MEMBERSHIP;
-#pragma unroll
-	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
-		__u32 half = count / 2;
-		if (settings.unused_search_steps >= MAX_SEARCH_STEPS - step || !half)
-			break;
-		const struct range6 *middle = element_at(&ranges6, first + half);
-		if (!middle)
-			return NO_MEMBERSHIP;
-		if (middle->start_high < high ||
-		    (middle->start_high == high && middle->start_low <= low))
-			first += half;
-		count -= half;
-	}
-	const struct range6 *range = element_at(&ranges6, first);
-	return range ? range->membership : NO_MEMBERSHIP;
+	const struct range6 *range = element_at(&ranges6, index);
+	return -(range && (range->start_high < high ||
+			   (range->start_high == high && range->start_low <= low)));
 }
 
 // Returns an index into `memberships`.
@@ -110,7 +77,24 @@ static __always_inline __u32 membership_in(enum family family, __u64 high, __u64
 {
 	if (!passes_prefilter(family, high, low))
 		return NO_MEMBERSHIP;
-	return family == IPV4 ? search_ranges4(low) : search_ranges6(high, low);
+	struct index_slot candidates = candidate_ranges(family, high, low);
+	__u32 first = candidates.first, count = candidates.count;
+	if (!count)
+		return NO_MEMBERSHIP;
+#pragma unroll
+	for (int step = 0; step < MAX_SEARCH_STEPS; step++) {
+		__u32 half = count / 2;
+		if (settings.unused_search_steps >= MAX_SEARCH_STEPS - step || !half)
+			break;
+		first += half & starts_by(family, first + half, high, low);
+		count -= half;
+	}
+	if (family == IPV4) {
+		const struct range4 *range = element_at(&ranges4, first);
+		return range ? range->membership : NO_MEMBERSHIP;
+	}
+	const struct range6 *range = element_at(&ranges6, first);
+	return range ? range->membership : NO_MEMBERSHIP;
 }
 
 static __always_inline __u64 host_order64(const __be32 words[2])

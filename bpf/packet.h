@@ -26,9 +26,10 @@ struct packet {
 	__u8 ip_version; // zero if the IP header is out of reach
 	__u8 protocol;
 	__u8 tcp_flags; // zero if they are out of reach
+	__u8 icmp_type; // zero if it is out of reach
 	bool fragment;
 	bool opens; // certainly no reply: a bare SYN, an SCTP INIT or an ICMP request
-	bool is_icmp_error;
+	bool is_ping;
 	bool for_upper; // may go on to a VLAN or macvlan device
 	bool other_mac; // not sent to the interface's own MAC address
 	bool forged;	// only an IP set with `via` can hold its source

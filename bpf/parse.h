@@ -24,11 +24,9 @@
 #define TCP_SYN 0x02
 #define TCP_RST 0x04
 #define TCP_ACK 0x10
-#define ICMP_UNREACHABLE 3
 #define ICMP_ECHO 8
-#define ICMP_TIME_EXCEEDED 11
-#define ICMP_PARAMETER_PROBLEM 12
 #define ICMP_TIMESTAMP 13
+#define ICMPV6_ECHO 128
 
 enum parsed {
 	PARSED_NOT_GUARDED, // not IP, or a later fragment
@@ -76,6 +74,11 @@ static __always_inline bool is_tcp_or_udp(__u8 protocol)
 static __always_inline bool has_ports(__u8 protocol)
 {
 	return is_tcp_or_udp(protocol) || protocol == IPPROTO_SCTP;
+}
+
+static __always_inline bool is_icmp(const struct packet *packet)
+{
+	return packet->protocol == (packet->ip_version == 4 ? IPPROTO_ICMP : IPPROTO_ICMPV6);
 }
 
 static __always_inline bool is_vlan(__be16 ethertype)
@@ -190,9 +193,9 @@ static __always_inline void parse_icmp(struct cursor *at, struct packet *packet)
 	if (packet->fragment && at->offset >= at->end)
 		return;
 	load(at, 0, &type, sizeof(type));
-	packet->opens = type == ICMP_ECHO || type == ICMP_TIMESTAMP;
-	packet->is_icmp_error = type == ICMP_UNREACHABLE || type == ICMP_TIME_EXCEEDED ||
-				type == ICMP_PARAMETER_PROBLEM;
+	packet->icmp_type = type;
+	packet->is_ping = type == (packet->ip_version == 4 ? ICMP_ECHO : ICMPV6_ECHO);
+	packet->opens = packet->is_ping || (packet->ip_version == 4 && type == ICMP_TIMESTAMP);
 }
 
 struct tag_walk {
@@ -245,7 +248,7 @@ static __always_inline enum parsed parse_headers(struct cursor *at, __be16 ether
 		parsed = parse_ipv4(at, packet);
 	else if (ethertype == bpf_htons(ETH_P_IPV6))
 		parsed = parse_ipv6(at, packet);
-	if (parsed == PARSED_VISIBLE && packet->protocol == IPPROTO_ICMP)
+	if (parsed == PARSED_VISIBLE && is_icmp(packet))
 		parse_icmp(at, packet);
 	if (parsed != PARSED_VISIBLE || !has_ports(packet->protocol))
 		return parsed;

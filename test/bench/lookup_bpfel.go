@@ -16,10 +16,10 @@ import (
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	lookupMapDefersReplies   = "defers_replies"
 	lookupMapDestinations    = "destinations"
 	lookupMapEthernetDevices = "ethernet_devices"
 	lookupMapForgedSources   = "forged_sources"
+	lookupMapHostFacts       = "host_facts"
 	lookupMapIndexNodes      = "index_nodes"
 	lookupMapIndexSlots      = "index_slots"
 	lookupMapInterfaces      = "interfaces"
@@ -30,6 +30,8 @@ const (
 	lookupMapRanges6         = "ranges6"
 	lookupMapRuleNumbers     = "rule_numbers"
 	lookupMapRules           = "rules"
+	lookupMapRulesByTo       = "rules_by_to"
+	lookupMapScopedRules     = "scoped_rules"
 	lookupMapTrie            = "trie"
 	lookupProgInFastPath     = "in_fast_path"
 	lookupProgInTrie         = "in_trie"
@@ -93,10 +95,10 @@ type lookupProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type lookupMapSpecs struct {
-	DefersReplies   *ebpf.MapSpec `ebpf:"defers_replies"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
 	ForgedSources   *ebpf.MapSpec `ebpf:"forged_sources"`
+	HostFacts       *ebpf.MapSpec `ebpf:"host_facts"`
 	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.MapSpec `ebpf:"index_slots"`
 	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
@@ -107,6 +109,8 @@ type lookupMapSpecs struct {
 	Ranges6         *ebpf.MapSpec `ebpf:"ranges6"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
+	RulesByTo       *ebpf.MapSpec `ebpf:"rules_by_to"`
+	ScopedRules     *ebpf.MapSpec `ebpf:"scoped_rules"`
 	Trie            *ebpf.MapSpec `ebpf:"trie"`
 }
 
@@ -142,10 +146,10 @@ func (o *lookupObjects) Close() error {
 //
 // It can be passed to loadLookupObjects or ebpf.CollectionSpec.LoadAndAssign.
 type lookupMaps struct {
-	DefersReplies   *ebpf.Map `ebpf:"defers_replies"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
 	ForgedSources   *ebpf.Map `ebpf:"forged_sources"`
+	HostFacts       *ebpf.Map `ebpf:"host_facts"`
 	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.Map `ebpf:"index_slots"`
 	Interfaces      *ebpf.Map `ebpf:"interfaces"`
@@ -156,15 +160,17 @@ type lookupMaps struct {
 	Ranges6         *ebpf.Map `ebpf:"ranges6"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
+	RulesByTo       *ebpf.Map `ebpf:"rules_by_to"`
+	ScopedRules     *ebpf.Map `ebpf:"scoped_rules"`
 	Trie            *ebpf.Map `ebpf:"trie"`
 }
 
 func (m *lookupMaps) Close() error {
 	return _LookupClose(
-		m.DefersReplies,
 		m.Destinations,
 		m.EthernetDevices,
 		m.ForgedSources,
+		m.HostFacts,
 		m.IndexNodes,
 		m.IndexSlots,
 		m.Interfaces,
@@ -175,6 +181,8 @@ func (m *lookupMaps) Close() error {
 		m.Ranges6,
 		m.RuleNumbers,
 		m.Rules,
+		m.RulesByTo,
+		m.ScopedRules,
 		m.Trie,
 	)
 }

@@ -32,6 +32,13 @@ func addrFrom(words [4]uint32, ipVersion uint8) netip.Addr {
 	return netip.Addr{}
 }
 
+func keyOfPrefix(prefix netip.Prefix) bpfPrefix {
+	words, version := wordsOf(prefix.Addr())
+	key := bpfPrefix{PrefixBits: uint32(versionBits + prefix.Bits()), IpVersion: uint32(version)}
+	key.Address.Words = words
+	return key
+}
+
 func networkOrder(port uint16) uint16 {
 	return binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, port))
 }

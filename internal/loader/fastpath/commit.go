@@ -30,7 +30,7 @@ func (tx *Transaction) Commit() error {
 		}
 	}
 	if !p.tidied {
-		err = errors.Join(err, p.freeCounters(tx.plan.rules), removeAllBut(p.pin(persistentDir), persistentPinNames()...))
+		err = errors.Join(err, p.freeCounters(tx.plan.rules), removeAllBut(p.pin(persistentDir), persistentPinsFor(tx.plan.rules)...))
 		p.tidied = err == nil
 	}
 	inUse := []string{linksDir, persistentDir, currentDir}

@@ -3,7 +3,6 @@ package fastpath
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -30,15 +29,17 @@ func guardsDatagrams(rs *policy.Ruleset, mode policy.Mode) bool {
 }
 
 // Record adds flows to the record in bpf/flows.h, as if the egress program had seen them open.
-func (tx *Transaction) Record(flows []host.Flow) error {
+func (tx *Transaction) Record(flows []host.Flow) error { return tx.path.record(flows) }
+
+func (p *Path) record(flows []host.Flow) error {
 	if len(flows) == 0 {
 		return nil
 	}
 	record := map[string]*ebpf.Map{}
 	for _, name := range []string{bpfMapOwnConnections, bpfMapOwnFlows, bpfMapOwnPorts} {
-		m, err := ebpf.LoadPinnedMap(filepath.Join(tx.path.pin(persistentDir), persistentPins[name]), nil)
+		m, err := p.requirePersistent(name)
 		if err != nil {
-			return fmt.Errorf("open the map %s: %w", name, err)
+			return err
 		}
 		defer m.Close()
 		record[name] = m
@@ -77,18 +78,7 @@ func (tx *Transaction) placeRecorders() error {
 			return fmt.Errorf("put the egress program on %q: %w", iface.Name, err)
 		}
 	}
-	return tx.deferReplies()
-}
-
-// deferReplies leaves replies to the fallback, if there is one, for as long as the egress program may miss packets.
-func (tx *Transaction) deferReplies() error {
-	defers := len(tx.plan.unrecorded(tx.target)) > 0
-	m, err := tx.target.openMap(bpfMapDefersReplies)
-	if err != nil {
-		return err
-	}
-	defer m.Close()
-	return m.Put(uint32(0), defers)
+	return tx.tellFacts()
 }
 
 // unrecorded says where and why the egress program cannot see every packet.

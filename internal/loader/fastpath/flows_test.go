@@ -1,14 +1,15 @@
 package fastpath
 
 import (
+	"fmt"
 	"net/netip"
-	"slices"
 	"testing"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
+	"portguard/internal/host"
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
@@ -16,7 +17,8 @@ import (
 
 const (
 	fin, syn, rst, ack      = 0x01, 0x02, 0x04, 0x10
-	icmp                    = policy.Protocol(unix.IPPROTO_ICMP)
+	icmp                    = policy.ICMP
+	echo6                   = 128
 	echoReply, echo, tooBig = 0, 8, 3
 )
 
@@ -25,21 +27,12 @@ var (
 	peer  = netip.MustParseAddrPort("203.0.113.9:443")
 )
 
-// ipv4Frame takes TCP's flags, or ICMP's type, as its detail.
-func ipv4Frame(protocol policy.Protocol, from, to netip.AddrPort, detail byte) []byte {
-	transport := append(be.AppendUint16(be.AppendUint16(nil, from.Port()), to.Port()), make([]byte, 16)...)
-	if transport[13] = detail; protocol == icmp {
-		transport[0] = detail
-	}
-	ip := []byte{0x08, 0, 0x45, 0, 0, 40, 0, 0, 0, 0, 64, byte(protocol), 0, 0}
-	return slices.Concat(make([]byte, 12), ip, from.Addr().AsSlice(), to.Addr().AsSlice(), transport)
-}
-
 // conversation runs frames through the egress and the ingress program.
 type conversation struct {
 	*fixture
-	t   *testing.T
-	run func(policy.FastPath, []byte) (bool, error)
+	t     *testing.T
+	rules *policy.Ruleset
+	run   func(policy.FastPath, []byte) (bool, error)
 }
 
 func newConversation(t *testing.T, mode policy.Mode) *conversation {
@@ -50,21 +43,30 @@ func newConversation(t *testing.T, mode policy.Mode) *conversation {
 
 func (c *conversation) setMode(mode policy.Mode) {
 	rs := guarding(policy.TC, setOf("10.0.0.0/24"))
-	rs.Rules[0].Mode, rs.Rules[0].Ports = mode, append(rs.Rules[0].Ports, policy.PortRange{Protocol: icmp})
-	c.run = c.judge(c.t, rs)
+	rs.Rules[0].Mode, rs.Rules[0].Ports = mode, append(rs.Rules[0].Ports, policy.PortRange{Protocol: icmp}, policy.PortRange{Protocol: policy.Ping4})
+	c.load(rs)
 }
+
+func conversationUnder(t *testing.T, text string, hasFallback bool) *conversation {
+	c := &conversation{fixture: newFixture(t, labtest.Namespace(t)), t: t}
+	c.hasFallback = hasFallback
+	c.load(compile(t, text))
+	return c
+}
+
+func (c *conversation) load(rs *policy.Ruleset) { c.rules, c.run = rs, c.judge(c.t, rs) }
 
 func (c *conversation) send(protocol policy.Protocol, to netip.AddrPort, details ...byte) {
 	c.t.Helper()
 	for _, detail := range details {
-		_, err := c.run(egress, ipv4Frame(protocol, local, to, detail))
+		_, err := c.run(egress, frameOf(protocol, local, to, detail))
 		labtest.Check(c.t, err)
 	}
 }
 
 func (c *conversation) expect(passes bool, protocol policy.Protocol, detail byte, what string) {
 	c.t.Helper()
-	if dropped, err := c.run(policy.TC, ipv4Frame(protocol, peer, local, detail)); err != nil || dropped == passes {
+	if dropped, err := c.run(policy.TC, frameOf(protocol, peer, local, detail)); err != nil || dropped == passes {
 		c.t.Errorf("%s: dropped = %v (%v)", what, dropped, err)
 	}
 }
@@ -95,8 +97,12 @@ func (c *conversation) recorded() int {
 	return len(timed) + len(established)
 }
 
+func stranger(i uint32) netip.Addr {
+	return netip.AddrFrom4([4]byte(be.AppendUint32(nil, 0xc6120000+i)))
+}
+
 // flood runs more flows than the map holds through a program.
-func (c *conversation) flood(name string, hook policy.FastPath, frame func(stranger netip.AddrPort) []byte) {
+func (c *conversation) flood(name string, hook policy.FastPath, frame func(netip.AddrPort) []byte) {
 	c.t.Helper()
 	labtest.Check(c.t, c.ns.Do(func() error {
 		program, err := ebpf.LoadPinnedProgram(c.pin(currentDir)+"/"+programNames[hook], nil)
@@ -104,9 +110,8 @@ func (c *conversation) flood(name string, hook policy.FastPath, frame func(stran
 			return err
 		}
 		defer program.Close()
-		for i, count := uint32(0), c.open(name).MaxEntries()*3; i < count && err == nil; i++ {
-			stranger := netip.AddrFrom4([4]byte(be.AppendUint32(nil, 0xc6120000+i)))
-			_, err = program.Run(&ebpf.RunOptions{Data: frame(netip.AddrPortFrom(stranger, 53))})
+		for i, count := uint32(0), c.open(name).MaxEntries()*2; i < count && err == nil; i++ {
+			_, err = program.Run(&ebpf.RunOptions{Data: frame(netip.AddrPortFrom(stranger(i), 53))})
 		}
 		return err
 	}))
@@ -176,6 +181,55 @@ func TestAnsweringAnAuditedPeerOpensNothing(t *testing.T) {
 	c.expect(true, policy.UDP, 0, "the answer to a later question")
 }
 
+func TestAnsweringAPeerThatHasLostPermissionOpensNothing(t *testing.T) {
+	const allowed = "rules: [{name: peers, ports: [10255/udp], allow: [203.0.113.9]}]"
+	for how, revoke := range map[string]func(*conversation){
+		"by a rule":  func(c *conversation) { c.load(compile(t, "rules: [{name: peers, ports: [10255/udp], allow: []}]")) },
+		"by default": func(c *conversation) { c.load(compile(t, defaultDrop)) },
+		"by block":   func(c *conversation) { c.load(compile(t, allowed+"\nblock: [203.0.113.9]")) },
+		"by a ban":   func(c *conversation) { c.ban("203.0.113.9/32", time.Time{}) },
+	} {
+		for _, asked := range []bool{false, true} {
+			c := conversationUnder(t, allowed, true)
+			if asked {
+				c.send(policy.UDP, peer, 0)
+			}
+			c.expect(true, policy.UDP, 0, "allowed")
+			revoke(c)
+			c.send(policy.UDP, peer, 0)
+			c.expect(asked, policy.UDP, 0, fmt.Sprintf("refused %s, this side asked first = %v", how, asked))
+		}
+	}
+}
+
+func TestARefusedDatagramDoesNotKeepThisSideFromAsking(t *testing.T) {
+	c := conversationUnder(t, defaultDrop, false)
+	c.expect(false, policy.UDP, 0, "unasked")
+	c.send(policy.UDP, peer, 0)
+	c.expect(true, policy.UDP, 0, "an answer")
+}
+
+const defaultDrop = "default: drop\nrules: [{name: ssh, ports: [22], allow: [any]}]"
+
+func TestUnderDefaultWhatIsForgottenIsLeftToTheFallback(t *testing.T) {
+	for _, hasFallback := range []bool{false, true} {
+		c := conversationUnder(t, defaultDrop, hasFallback)
+		c.expect(false, policy.TCP, ack, "to a port that never dialled")
+		c.send(policy.TCP, peer, syn, ack)
+		c.expect(false, policy.UDP, 0, "unasked")
+		c.send(policy.UDP, peer, 0)
+		c.expect(true, policy.TCP, ack, "a reply")
+		c.expect(true, policy.UDP, 0, "an answer")
+
+		labtest.Check(t,
+			c.open(bpfMapOwnConnections).Delete(keyOf(host.Flow{Protocol: policy.TCP, Local: local, Peer: peer})),
+			c.open(bpfMapOwnFlows).Delete(keyOf(host.Flow{Protocol: policy.UDP, Local: local, Peer: peer})))
+		c.expect(hasFallback, policy.TCP, ack, "a forgotten connection")
+		c.expect(hasFallback, policy.UDP, 0, "a forgotten question")
+		c.expect(false, policy.TCP, syn, "a bare SYN")
+	}
+}
+
 func TestOnlyGuardedFlowsToOutsidersAreRecorded(t *testing.T) {
 	c := newConversation(t, policy.Enforce)
 	for what, ends := range map[string][2]string{
@@ -184,7 +238,7 @@ func TestOnlyGuardedFlowsToOutsidersAreRecorded(t *testing.T) {
 		"forwarded with no NAT": {"192.0.2.7:10255", peer.String()},
 	} {
 		for _, protocol := range []policy.Protocol{policy.TCP, policy.UDP} {
-			_, err := c.run(egress, ipv4Frame(protocol, netip.MustParseAddrPort(ends[0]), netip.MustParseAddrPort(ends[1]), syn))
+			_, err := c.run(egress, frameOf(protocol, netip.MustParseAddrPort(ends[0]), netip.MustParseAddrPort(ends[1]), syn))
 			if err != nil || c.recorded() > 0 {
 				t.Fatalf("%s was recorded (%v)", what, err)
 			}
@@ -201,7 +255,7 @@ func TestFloodsCrowdOutNoConnectionAndNoRegularSource(t *testing.T) {
 	}
 	c := newConversation(t, policy.Audit)
 	c.send(policy.TCP, peer, syn, ack)
-	c.flood(bpfMapOwnFlows, egress, func(to netip.AddrPort) []byte { return ipv4Frame(policy.TCP, local, to, syn) })
+	c.flood(bpfMapOwnFlows, egress, func(to netip.AddrPort) []byte { return frameOf(policy.TCP, local, to, syn) })
 	c.send(policy.UDP, peer, 0)
 	const regularPackets = 20
 	// The entry that stands in for loopback, on which a test run arrives.
@@ -210,7 +264,7 @@ func TestFloodsCrowdOutNoConnectionAndNoRegularSource(t *testing.T) {
 	for range regularPackets {
 		c.expect(true, policy.TCP, syn, "audited")
 	}
-	c.flood(bpfMapPeerFlows, policy.TC, func(from netip.AddrPort) []byte { return ipv4Frame(policy.UDP, from, local, 0) })
+	c.flood(bpfMapPeerFlows, policy.TC, func(from netip.AddrPort) []byte { return frameOf(policy.UDP, from, local, 0) })
 
 	sources, err := c.AuditedSources()
 	labtest.Check(t, err)

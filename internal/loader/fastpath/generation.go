@@ -18,7 +18,7 @@ import (
 
 // layoutVersion numbers what a generation's directory holds. A generation of another layout is never
 // read beyond its label: it is replaced.
-const layoutVersion = 2
+const layoutVersion = 3
 
 const labelNote = "label"
 
@@ -26,7 +26,7 @@ var programNames = map[policy.FastPath]string{policy.TC: bpfProgPortguardTc, pol
 
 // changingMaps names the maps of a generation that are pinned, because they change while it runs.
 var changingMaps = []string{
-	bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices, bpfMapForgedSources, bpfMapDefersReplies,
+	bpfMapDestinations, bpfMapInterfaces, bpfMapOwnAddresses, bpfMapEthernetDevices, bpfMapForgedSources, bpfMapHostFacts,
 }
 
 // label describes a generation. Later layouts change the meaning of no field.
@@ -112,7 +112,7 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 	}
 	t := &tables{spec: spec, maps: map[string]*ebpf.Map{}}
 	defer t.close()
-	if err := p.openPersistent(t); err != nil {
+	if err := p.openPersistent(t, rs); err != nil {
 		return nil, err
 	}
 	for _, name := range changingMaps {
@@ -124,12 +124,9 @@ func (p *Path) build(rs *policy.Ruleset, hasFallback bool) (*generation, error) 
 	if err != nil {
 		return nil, err
 	}
-	settings := bpfSettings{
-		HiddenPortsCounter: counters[policy.IDOf(policy.HiddenPorts)], JiffiesPerSecond: jiffiesPerSecond(),
-		UsesVia: usesVia(rs), HasFallback: hasFallback,
-		HasIpsec: features.HaveProgramHelper(ebpf.SchedCLS, asm.FnSkbGetXfrmState) == nil,
-	}
-	settings.SetsWithVia.Words = maskOf(rs, func(set *policy.IPSet) bool { return len(set.Via) > 0 }).Words
+	settings := settingsOf(rs)
+	settings.JiffiesPerSecond, settings.HasFallback = jiffiesPerSecond(), hasFallback
+	settings.HasIpsec = features.HaveProgramHelper(ebpf.SchedCLS, asm.FnSkbGetXfrmState) == nil
 	t.fillRules(rs, counters)
 	if t.fillIPSets(rs.IPSets, &settings); t.err != nil {
 		return nil, t.err

@@ -30,18 +30,37 @@ type bpfAuditedSourceKey struct {
 	IpVersion uint64
 }
 
+type bpfBan struct {
+	_          structs.HostLayout
+	EndsNs     uint64
+	PrefixBits uint64
+}
+
+type bpfBanKind uint32
+
+const (
+	bpfBanKindADDRESS_BANS bpfBanKind = 1
+	bpfBanKindNETWORK_BANS bpfBanKind = 2
+)
+
 type bpfConstant uint32
 
 const (
-	bpfConstantMAX_INDEX_DEPTH  bpfConstant = 6
-	bpfConstantMAX_SEARCH_STEPS bpfConstant = 23
-	bpfConstantSHORTCUT_SLOTS   bpfConstant = 64
-	bpfConstantFLOW_SECONDS     bpfConstant = 120
-	bpfConstantTCP_PORTS        bpfConstant = 0
-	bpfConstantUDP_PORTS        bpfConstant = 65536
-	bpfConstantSCTP_PORTS       bpfConstant = 131072
-	bpfConstantPORTLESS         bpfConstant = 196608
-	bpfConstantRULE_NUMBERS     bpfConstant = 196864
+	bpfConstantMAX_INDEX_DEPTH   bpfConstant = 6
+	bpfConstantMAX_SEARCH_STEPS  bpfConstant = 23
+	bpfConstantSHORTCUT_SLOTS    bpfConstant = 64
+	bpfConstantFLOW_SECONDS      bpfConstant = 120
+	bpfConstantTCP_PORTS         bpfConstant = 0
+	bpfConstantUDP_PORTS         bpfConstant = 65536
+	bpfConstantSCTP_PORTS        bpfConstant = 131072
+	bpfConstantPORTLESS          bpfConstant = 196608
+	bpfConstantPING4             bpfConstant = 196864
+	bpfConstantPING6             bpfConstant = 196865
+	bpfConstantRULE_NUMBERS      bpfConstant = 196872
+	bpfConstantBLOCKED_RULE      bpfConstant = 256
+	bpfConstantBANNED_RULE       bpfConstant = 257
+	bpfConstantHIDDEN_PORTS_RULE bpfConstant = 258
+	bpfConstantRULE_SLOTS        bpfConstant = 259
 )
 
 type bpfCount struct {
@@ -125,6 +144,13 @@ type bpfForgedPrefix struct {
 	}
 }
 
+type bpfHostFacts struct {
+	_                   structs.HostLayout
+	DefersReplies       bool
+	HasConntrackHelpers bool
+	HasForgedSources    bool
+}
+
 type bpfIndexNode struct {
 	_         structs.HostLayout
 	BaseHigh  uint64
@@ -142,14 +168,15 @@ type bpfIndexSlot struct {
 }
 
 type bpfInterface struct {
-	_                 structs.HostLayout
-	CountsHere        bpfIpSetMask
-	CountsHereOrAbove bpfIpSetMask
-	Wire              uint32
-	Name              [16]uint8
-	Audits            bool
-	BelowBridge       bool
-	_                 [2]byte
+	_               structs.HostLayout
+	Here            bpfReception
+	HereOrAbove     bpfReception
+	Wire            uint32
+	Name            [16]uint8
+	Audits          bool
+	BelowBridge     bool
+	FallbackFollows bool
+	_               [1]byte
 }
 
 type bpfIpSetMask struct {
@@ -166,6 +193,16 @@ type bpfOwnAddress struct {
 	IpVersion uint32
 }
 
+type bpfPrefix struct {
+	_          structs.HostLayout
+	PrefixBits uint32
+	IpVersion  uint32
+	Address    struct {
+		_     structs.HostLayout
+		Words [4]uint32
+	}
+}
+
 type bpfRange4 struct {
 	_          structs.HostLayout
 	Start      uint32
@@ -180,12 +217,31 @@ type bpfRange6 struct {
 	_          [4]byte
 }
 
+type bpfRatedSource struct {
+	_          structs.HostLayout
+	IntervalNs uint64
+	Network    [2]uint32
+	Ifindex    uint32
+	Counter    uint16
+	IpVersion  uint16
+}
+
+type bpfReception struct {
+	_      structs.HostLayout
+	Surely bpfViaMatch
+	Maybe  bpfViaMatch
+}
+
 type bpfRule struct {
-	_        structs.HostLayout
-	Allowed  bpfIpSetMask
-	Counter  uint32
-	Enforces bool
-	_        [3]byte
+	_          structs.HostLayout
+	Allowed    bpfIpSetMask
+	IntervalNs uint64
+	BurstNs    uint64
+	Counter    uint32
+	Enforces   bool
+	IsPublic   bool
+	Rejects    bool
+	HasRanges  bool
 }
 
 type bpfSettings struct {
@@ -194,14 +250,41 @@ type bpfSettings struct {
 		_     structs.HostLayout
 		Words [6]uint64
 	}
-	HiddenPortsCounter uint32
-	JiffiesPerSecond   uint32
-	UnusedIndexLevels  uint32
-	UnusedSearchSteps  uint32
-	UsesVia            bool
-	HasFallback        bool
-	HasIpsec           bool
-	_                  [5]byte
+	Blocked struct {
+		_     structs.HostLayout
+		Words [6]uint64
+	}
+	RulesWithoutTo    uint32
+	JiffiesPerSecond  uint32
+	UnusedIndexLevels uint32
+	UnusedSearchSteps uint32
+	UsesVia           bool
+	UsesScopes        bool
+	UsesRates         bool
+	UsesReject        bool
+	HasBlock          bool
+	BlocksVia         bool
+	HasDefault        bool
+	NamesIgmp         bool
+	NamesDhcp         bool
+	NamesDhcpv6       bool
+	HasFallback       bool
+	HasIpsec          bool
+	_                 [4]byte
+}
+
+type bpfSpeakerSlot struct {
+	_           structs.HostLayout
+	Fingerprint uint32
+	First       uint32
+	SpokeAt     uint32
+	AskedAt     uint32
+}
+
+type bpfViaMatch struct {
+	_     structs.HostLayout
+	Sets  bpfIpSetMask
+	Rules uint64
 }
 
 // Names of all BPF objects in the ELF.
@@ -209,13 +292,16 @@ type bpfSettings struct {
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
 	bpfMapAuditedSources  = "audited_sources"
+	bpfMapBanKinds        = "ban_kinds"
+	bpfMapBannedAddresses = "banned_addresses"
+	bpfMapBannedNetworks  = "banned_networks"
 	bpfMapCounts          = "counts"
-	bpfMapDefersReplies   = "defers_replies"
 	bpfMapDestinations    = "destinations"
 	bpfMapEthernetDevices = "ethernet_devices"
 	bpfMapEventBudgets    = "event_budgets"
 	bpfMapEvents          = "events"
 	bpfMapForgedSources   = "forged_sources"
+	bpfMapHostFacts       = "host_facts"
 	bpfMapIndexNodes      = "index_nodes"
 	bpfMapIndexSlots      = "index_slots"
 	bpfMapInterfaces      = "interfaces"
@@ -230,8 +316,12 @@ const (
 	bpfMapPrefilterBits   = "prefilter_bits"
 	bpfMapRanges4         = "ranges4"
 	bpfMapRanges6         = "ranges6"
+	bpfMapRatedSources    = "rated_sources"
 	bpfMapRuleNumbers     = "rule_numbers"
 	bpfMapRules           = "rules"
+	bpfMapRulesByTo       = "rules_by_to"
+	bpfMapScopedRules     = "scoped_rules"
+	bpfMapSpeakers        = "speakers"
 	bpfProgPortguardOut   = "portguard_out"
 	bpfProgPortguardTc    = "portguard_tc"
 	bpfProgPortguardXdp   = "portguard_xdp"
@@ -291,13 +381,16 @@ type bpfProgramSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfMapSpecs struct {
 	AuditedSources  *ebpf.MapSpec `ebpf:"audited_sources"`
+	BanKinds        *ebpf.MapSpec `ebpf:"ban_kinds"`
+	BannedAddresses *ebpf.MapSpec `ebpf:"banned_addresses"`
+	BannedNetworks  *ebpf.MapSpec `ebpf:"banned_networks"`
 	Counts          *ebpf.MapSpec `ebpf:"counts"`
-	DefersReplies   *ebpf.MapSpec `ebpf:"defers_replies"`
 	Destinations    *ebpf.MapSpec `ebpf:"destinations"`
 	EthernetDevices *ebpf.MapSpec `ebpf:"ethernet_devices"`
 	EventBudgets    *ebpf.MapSpec `ebpf:"event_budgets"`
 	Events          *ebpf.MapSpec `ebpf:"events"`
 	ForgedSources   *ebpf.MapSpec `ebpf:"forged_sources"`
+	HostFacts       *ebpf.MapSpec `ebpf:"host_facts"`
 	IndexNodes      *ebpf.MapSpec `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.MapSpec `ebpf:"index_slots"`
 	Interfaces      *ebpf.MapSpec `ebpf:"interfaces"`
@@ -312,8 +405,12 @@ type bpfMapSpecs struct {
 	PrefilterBits   *ebpf.MapSpec `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.MapSpec `ebpf:"ranges4"`
 	Ranges6         *ebpf.MapSpec `ebpf:"ranges6"`
+	RatedSources    *ebpf.MapSpec `ebpf:"rated_sources"`
 	RuleNumbers     *ebpf.MapSpec `ebpf:"rule_numbers"`
 	Rules           *ebpf.MapSpec `ebpf:"rules"`
+	RulesByTo       *ebpf.MapSpec `ebpf:"rules_by_to"`
+	ScopedRules     *ebpf.MapSpec `ebpf:"scoped_rules"`
+	Speakers        *ebpf.MapSpec `ebpf:"speakers"`
 }
 
 // bpfVariableSpecs contains global variables before they are loaded into the kernel.
@@ -345,13 +442,16 @@ func (o *bpfObjects) Close() error {
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfMaps struct {
 	AuditedSources  *ebpf.Map `ebpf:"audited_sources"`
+	BanKinds        *ebpf.Map `ebpf:"ban_kinds"`
+	BannedAddresses *ebpf.Map `ebpf:"banned_addresses"`
+	BannedNetworks  *ebpf.Map `ebpf:"banned_networks"`
 	Counts          *ebpf.Map `ebpf:"counts"`
-	DefersReplies   *ebpf.Map `ebpf:"defers_replies"`
 	Destinations    *ebpf.Map `ebpf:"destinations"`
 	EthernetDevices *ebpf.Map `ebpf:"ethernet_devices"`
 	EventBudgets    *ebpf.Map `ebpf:"event_budgets"`
 	Events          *ebpf.Map `ebpf:"events"`
 	ForgedSources   *ebpf.Map `ebpf:"forged_sources"`
+	HostFacts       *ebpf.Map `ebpf:"host_facts"`
 	IndexNodes      *ebpf.Map `ebpf:"index_nodes"`
 	IndexSlots      *ebpf.Map `ebpf:"index_slots"`
 	Interfaces      *ebpf.Map `ebpf:"interfaces"`
@@ -366,20 +466,27 @@ type bpfMaps struct {
 	PrefilterBits   *ebpf.Map `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.Map `ebpf:"ranges4"`
 	Ranges6         *ebpf.Map `ebpf:"ranges6"`
+	RatedSources    *ebpf.Map `ebpf:"rated_sources"`
 	RuleNumbers     *ebpf.Map `ebpf:"rule_numbers"`
 	Rules           *ebpf.Map `ebpf:"rules"`
+	RulesByTo       *ebpf.Map `ebpf:"rules_by_to"`
+	ScopedRules     *ebpf.Map `ebpf:"scoped_rules"`
+	Speakers        *ebpf.Map `ebpf:"speakers"`
 }
 
 func (m *bpfMaps) Close() error {
 	return _BpfClose(
 		m.AuditedSources,
+		m.BanKinds,
+		m.BannedAddresses,
+		m.BannedNetworks,
 		m.Counts,
-		m.DefersReplies,
 		m.Destinations,
 		m.EthernetDevices,
 		m.EventBudgets,
 		m.Events,
 		m.ForgedSources,
+		m.HostFacts,
 		m.IndexNodes,
 		m.IndexSlots,
 		m.Interfaces,
@@ -394,8 +501,12 @@ func (m *bpfMaps) Close() error {
 		m.PrefilterBits,
 		m.Ranges4,
 		m.Ranges6,
+		m.RatedSources,
 		m.RuleNumbers,
 		m.Rules,
+		m.RulesByTo,
+		m.ScopedRules,
+		m.Speakers,
 	)
 }
 

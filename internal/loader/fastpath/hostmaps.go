@@ -4,9 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/cilium/ebpf"
 
+	"portguard/internal/addrset"
 	"portguard/internal/host"
 )
 
@@ -85,17 +87,33 @@ func destinationOf(ip netip.Addr, bits int) bpfDestination {
 }
 
 // destinationsOf gives the entries of the destinations map: whether each is local.
-func destinationsOf(h *host.Snapshot) map[bpfDestination]bool {
+func destinationsOf(h *host.Snapshot, listed addrset.Set) map[bpfDestination]bool {
 	entries := make(map[bpfDestination]bool, len(h.Local)+len(h.Forwarded))
-	for _, prefix := range h.Local {
+	for _, prefix := range slices.AppendSeq(slices.Clone(h.Local), listed.Prefixes()) {
 		entries[destinationOf(prefix.Addr(), versionBits+prefix.Bits())] = true
 	}
 	for _, service := range h.Forwarded {
+		if listed.Contains(service.Addr) {
+			continue
+		}
 		key := destinationOf(service.Addr, destinationBits)
 		key.Protocol, key.Port = uint16(service.Protocol), networkOrder(service.Port)
 		entries[key] = false
 	}
 	return entries
+}
+
+// tellFacts writes what switches the program's rarer paths on.
+func (tx *Transaction) tellFacts() error {
+	m, err := tx.target.openMap(bpfMapHostFacts)
+	if err != nil {
+		return err
+	}
+	defer m.Close()
+	return m.Put(uint32(0), bpfHostFacts{
+		DefersReplies: len(tx.plan.unrecorded(tx.target)) > 0, HasConntrackHelpers: tx.plan.host.ConntrackHelpers,
+		HasForgedSources: len(tx.plan.forgedSources()) > 0,
+	})
 }
 
 func readMap[K comparable, V any](g *generation, name string) (map[K]V, error) {

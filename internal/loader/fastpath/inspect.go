@@ -71,6 +71,7 @@ func (p *Path) Read(want layer.Want) (Reading, error) {
 	current := pl.current
 	r := Reading{Unrecorded: pl.unrecorded(current)}
 	r.Present, r.Digest = current.Ruleset != "" || pl.found.anyAttached(), current.Ruleset
+	r.HoldsBans = p.holdsBans()
 	r.Unfinished, r.Unavailable = p.hasNext(), readNote(p.pin(refusalNote))
 	if label, err := os.Stat(filepath.Join(current.dir, labelNote)); err == nil {
 		r.LoadedAt = label.ModTime()
@@ -166,7 +167,7 @@ func (p *Path) addLag(r *Reading, pl *plan) {
 		return
 	}
 	held, err := readMap[bpfDestination, bool](pl.current, bpfMapDestinations)
-	if err != nil || !maps.Equal(held, destinationsOf(pl.host)) {
+	if err != nil || !maps.Equal(held, destinationsOf(pl.host, pl.rules.Addresses)) {
 		r.Lag = append(r.Lag, "this node's addresses have changed since the fast path was told of them")
 	}
 	// Every pod brings a link-local address, on a link that is not guarded.

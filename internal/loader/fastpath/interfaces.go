@@ -86,41 +86,6 @@ func (s *selection) add(iface *host.Interface) {
 	}
 }
 
-// countsOn returns the IP sets that count on an interface.
-func (s *selection) countsOn(iface *host.Interface) bpfIpSetMask {
-	var names []string
-	if iface.Name != "" {
-		names = s.host.ViaNames(iface)
-	}
-	return maskOf(s.rules, func(set *policy.IPSet) bool { return len(set.Via) == 0 || slices.ContainsFunc(names, set.CountsOn) })
-}
-
-// awaitsInterface reports whether a `via` name fits no interface, so that one may yet be given it.
-func (s *selection) awaitsInterface(set *policy.IPSet) bool {
-	return slices.ContainsFunc(set.Via, func(pattern string) bool {
-		one := policy.IPSet{Via: []string{pattern}}
-		return !slices.ContainsFunc(s.host.Interfaces, func(iface host.Interface) bool { return one.CountsOn(iface.Name) })
-	})
-}
-
-// stackedEntry tells the program about an interface and the devices above it.
-func (s *selection) stackedEntry(iface *host.Interface) bpfInterface {
-	here := s.countsOn(iface)
-	entry := bpfInterface{CountsHere: here, CountsHereOrAbove: here}
-	for _, upper := range s.uppers[iface.Index] {
-		above := s.stackedEntry(upper)
-		entry.CountsHereOrAbove.merge(above.CountsHereOrAbove)
-		// A master takes every packet, and nothing in a frame shows that an ipvlan will take it.
-		if upper.Index == iface.Master || upper.Kind == "ipvlan" {
-			entry.CountsHere.merge(above.CountsHereOrAbove)
-		}
-		if upper.Kind == "bridge" || above.BelowBridge && upper.Index == iface.Master {
-			entry.BelowBridge = true
-		}
-	}
-	return entry
-}
-
 // whyNotXDP says why XDP would be wrong on an interface, whatever its driver can do.
 func (s *selection) whyNotXDP(iface *host.Interface) string {
 	switch {

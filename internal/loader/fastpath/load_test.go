@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
@@ -32,6 +33,12 @@ func largest() *policy.Ruleset {
 	}
 	rs.Rules[0].IPSets = []int{policy.MaxIPSets - 2}
 	rs.IPSets[0].Members = largeZone()
+	for i := 1; i <= policy.MaxScopedRules; i++ {
+		rule := &rs.Rules[i]
+		rule.Scope, rule.Reject, rule.Rate = policy.Scope{To: setOf("10.0.0.5/32"), Via: []string{"eth0"}}, true, policy.Rate{Count: 1, Per: time.Hour}
+	}
+	rs.Rules[policy.MaxRules-1] = policy.Rule{Name: policy.DefaultRule, Mode: policy.Enforce, Ports: policy.PortSet{{Protocol: unix.IPPROTO_GRE}}}
+	rs.Cluster, rs.Block = []int{2, 3}, &policy.Rule{Name: policy.BlockedRule, Mode: policy.Enforce, IPSets: []int{4, 5}}
 	return rs
 }
 

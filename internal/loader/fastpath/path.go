@@ -75,7 +75,7 @@ func (p *Path) Program() (*ebpf.Program, error) {
 	return ebpf.LoadPinnedProgram(filepath.Join(p.pin(currentDir), bpfProgPortguardTc), nil)
 }
 
-// Retire detaches the program and keeps only its counters.
+// Retire detaches the program and forgets the bans. The counters stay.
 func (p *Path) Retire() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -90,7 +90,12 @@ func (p *Path) Retire() error {
 	if err != nil {
 		return fmt.Errorf("detach the fast path: %w", err)
 	}
-	return removeAllBut(p.dir, persistentDir, refusalNote)
+	for _, name := range []string{bpfMapBanKinds, bpfMapBannedAddresses, bpfMapBannedNetworks} {
+		if pin := filepath.Join(persistentDir, persistentPins[name]); allPinned(p.dir, []string{pin}) {
+			err = errors.Join(err, os.Remove(p.pin(pin)))
+		}
+	}
+	return errors.Join(err, removeAllBut(p.dir, persistentDir, refusalNote))
 }
 
 // Remove implements layer.Layer.

@@ -20,26 +20,42 @@ import (
 // persistentPins names the pin of each map that outlasts generations. A map whose key or value
 // changes gets a new name, since sizes alone do not show such a change.
 var persistentPins = map[string]string{
-	bpfMapCounts:         "counts-v1",
-	bpfMapAuditedSources: "sightings-v1",
-	bpfMapNewSources:     "new-sources-v1",
-	bpfMapOwnConnections: "own-connections-v1",
-	bpfMapOwnFlows:       "own-flows-v1",
-	bpfMapOwnPorts:       "own-ports-v1",
-	bpfMapPeerFlows:      "peer-flows-v1",
-	bpfMapEvents:         "events-v1",
-	bpfMapLastEvent:      "last-event-v1",
-	bpfMapEventBudgets:   "event-budgets-v1",
+	bpfMapCounts:          "counts-v1",
+	bpfMapAuditedSources:  "sightings-v1",
+	bpfMapNewSources:      "new-sources-v1",
+	bpfMapOwnConnections:  "own-connections-v1",
+	bpfMapOwnFlows:        "own-flows-v1",
+	bpfMapOwnPorts:        "own-ports-v1",
+	bpfMapPeerFlows:       "peer-flows-v1",
+	bpfMapEvents:          "events-v1",
+	bpfMapLastEvent:       "last-event-v1",
+	bpfMapEventBudgets:    "event-budgets-v1",
+	bpfMapSpeakers:        "speakers-v1",
+	bpfMapRatedSources:    "rated-sources-v1",
+	bpfMapBannedAddresses: "banned-addresses-v1",
+	bpfMapBannedNetworks:  "banned-networks-v1",
+	bpfMapBanKinds:        "ban-kinds-v1",
 }
 
-func persistentPinNames() []string { return slices.Collect(maps.Values(persistentPins)) }
+// persistentPinsFor leaves out the large map of rates if nothing needs it.
+func persistentPinsFor(rs *policy.Ruleset) []string {
+	return slices.DeleteFunc(slices.Collect(maps.Values(persistentPins)), func(pin string) bool {
+		return pin == persistentPins[bpfMapRatedSources] && !hasRates(rs)
+	})
+}
 
 // openPersistent adds the persistent maps to t, making those that are missing.
-func (p *Path) openPersistent(t *tables) error {
+func (p *Path) openPersistent(t *tables, rs *policy.Ruleset) error {
 	if err := os.MkdirAll(p.pin(persistentDir), dirMode); err != nil {
 		return err
 	}
+	needed := persistentPinsFor(rs)
 	for name, pin := range persistentPins {
+		if !slices.Contains(needed, pin) {
+			t.spec.Maps[name].MaxEntries = 1
+			t.make(name)
+			continue
+		}
 		m, err := p.persistentMap(name)
 		if m != nil {
 			t.maps[name] = m
@@ -66,6 +82,14 @@ func (p *Path) persistentMap(name string) (*ebpf.Map, error) {
 		return nil, fmt.Errorf("open the map %s: %w", name, err)
 	}
 	return m, nil
+}
+
+func (p *Path) requirePersistent(name string) (*ebpf.Map, error) {
+	m, err := p.persistentMap(name)
+	if m == nil && err == nil {
+		err = fmt.Errorf("the map %s is not pinned; `portguard restore` makes it again", name)
+	}
+	return m, err
 }
 
 // readPersistent returns all entries of a persistent map, and none if it is not pinned.

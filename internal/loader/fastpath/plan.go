@@ -68,7 +68,8 @@ func (pl *plan) audits(iface *host.Interface, hasFallback bool) bool {
 // entries gives the contents of the interfaces map.
 func (pl *plan) entries(hasFallback bool) map[uint32]bpfInterface {
 	entries := map[uint32]bpfInterface{0: pl.stackedEntry(&host.Interface{})}
-	awaiting := maskOf(pl.rules, pl.awaitsInterface)
+	awaiting, every := pl.matchVia(pl.awaitsInterface), pl.matchVia(func([]string) bool { return true })
+	needsFallback := hasRejects(pl.rules) || pl.host.ConntrackHelpers
 	for _, iface := range pl.interfaces {
 		entry := pl.stackedEntry(iface)
 		entry.Audits, entry.Wire = pl.audits(iface, hasFallback), uint32(pl.host.SameWire(iface)[0].Index)
@@ -77,9 +78,10 @@ func (pl *plan) entries(hasFallback bool) map[uint32]bpfInterface {
 		}
 		// The program knows no names. Where one may yet change, `via` is left to the fallback, which does.
 		if hasFallback && !pl.found.interfaces[iface.Index].sharedTC {
-			entry.CountsHere.merge(awaiting)
+			entry.FallbackFollows = needsFallback
+			entry.Here.merge(bpfReception{Surely: every, Maybe: awaiting})
 			if !iface.Up {
-				entry.CountsHere = maskOf(pl.rules, func(*policy.IPSet) bool { return true })
+				entry.Here.merge(bpfReception{Surely: pl.receptionOn(&host.Interface{}).Surely, Maybe: every})
 			}
 		}
 		entries[uint32(iface.Index)] = entry

@@ -3,14 +3,11 @@ package fastpath
 import (
 	"crypto/sha256"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
-
-	"portguard/internal/policy"
 )
 
 // programPrefix starts the name of every program and tc filter of ours, in every version.
@@ -27,10 +24,6 @@ func newSpec() (*ebpf.CollectionSpec, error) {
 		return nil, err
 	}
 	return spec.Copy(), nil
-}
-
-func usesVia(rs *policy.Ruleset) bool {
-	return slices.ContainsFunc(rs.IPSets, func(s policy.IPSet) bool { return len(s.Via) > 0 })
 }
 
 // jiffiesPerSecond is the kernel's HZ, which is also the resolution of its coarse clocks.

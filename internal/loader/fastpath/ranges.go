@@ -11,12 +11,6 @@ func (m *bpfIpSetMask) toggle(set int) { m.Words[set/64] ^= 1 << (set % 64) }
 
 func (m *bpfIpSetMask) add(set int) { m.Words[set/64] |= 1 << (set % 64) }
 
-func (m *bpfIpSetMask) merge(other bpfIpSetMask) {
-	for i, word := range other.Words {
-		m.Words[i] |= word
-	}
-}
-
 func maskOf(rs *policy.Ruleset, holds func(*policy.IPSet) bool) (mask bpfIpSetMask) {
 	for i := range rs.IPSets {
 		if holds(&rs.IPSets[i]) {

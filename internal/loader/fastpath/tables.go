@@ -12,47 +12,11 @@ import (
 	"portguard/internal/policy"
 )
 
-// firstPortOf gives the place of each protocol's ports in rule_numbers.
-var firstPortOf = map[policy.Protocol]bpfConstant{
-	policy.TCP: bpfConstantTCP_PORTS, policy.UDP: bpfConstantUDP_PORTS, policy.SCTP: bpfConstantSCTP_PORTS,
-}
-
 // tables makes the arrays that hold a Ruleset. The first error sticks.
 type tables struct {
 	spec *ebpf.CollectionSpec
 	maps map[string]*ebpf.Map
 	err  error
-}
-
-// fillRules gives the program only the rules that guard something.
-func (t *tables) fillRules(rs *policy.Ruleset, counters map[policy.RuleID]uint32) {
-	var guarding []*policy.Rule
-	for i := range rs.Rules {
-		if rs.Rules[i].Guards() {
-			guarding = append(guarding, &rs.Rules[i])
-		}
-	}
-	fillArray(t, bpfMapRules, len(guarding), func(rules []bpfRule) {
-		for i, rule := range guarding {
-			rules[i] = bpfRule{Counter: counters[rule.ID()], Enforces: rule.Enforces()}
-			for _, set := range rule.IPSets {
-				rules[i].Allowed.add(set)
-			}
-		}
-	})
-	fillArray(t, bpfMapRuleNumbers, int(bpfConstantRULE_NUMBERS), func(numbers []uint8) {
-		for i, rule := range guarding {
-			for _, ports := range rule.Ports {
-				start, hasPorts := firstPortOf[ports.Protocol]
-				if !hasPorts {
-					start = bpfConstantPORTLESS + bpfConstant(ports.Protocol)
-				}
-				for port := int(ports.First); port <= int(ports.Last); port++ {
-					numbers[int(start)+port] = uint8(i + 1)
-				}
-			}
-		}
-	})
 }
 
 func (t *tables) fillIPSets(sets []policy.IPSet, settings *bpfSettings) {
@@ -82,18 +46,13 @@ func copyArray[T any](t *tables, name string, elements []T) {
 
 // fillArray writes straight into the map's memory, which is far faster than any update call.
 func fillArray[T any](t *tables, name string, count int, fill func([]T)) {
-	if t.err != nil {
-		return
-	}
 	var element T
 	spec, size := t.spec.Maps[name], max(count, 1)*int(unsafe.Sizeof(element))
 	spec.MaxEntries = uint32(size) / spec.ValueSize
-	array, err := newMap(spec)
-	if err != nil {
-		t.err = err
+	array := t.make(name)
+	if array == nil {
 		return
 	}
-	t.maps[name] = array
 
 	memory, err := unix.Mmap(array.FD(), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE)
 	if err == nil {
@@ -115,14 +74,21 @@ func newMap(spec *ebpf.MapSpec) (*ebpf.Map, error) {
 	return m, nil
 }
 
-// pinNew makes an empty map as the C declares it.
-func (t *tables) pinNew(name, path string) error {
-	m, err := newMap(t.spec.Maps[name])
-	if err != nil {
-		return err
+// make returns an empty map as the C declares it, or nil after an error.
+func (t *tables) make(name string) (m *ebpf.Map) {
+	if t.err == nil {
+		if m, t.err = newMap(t.spec.Maps[name]); t.err == nil {
+			t.maps[name] = m
+		}
 	}
-	t.maps[name] = m
-	return m.Pin(path)
+	return m
+}
+
+func (t *tables) pinNew(name, path string) error {
+	if m := t.make(name); m != nil {
+		return m.Pin(path)
+	}
+	return t.err
 }
 
 func (t *tables) close() {

@@ -76,7 +76,7 @@ func (tx *Transaction) run(want layer.Want, hasFallback bool) error {
 	if err := tx.prepareTarget(hasFallback); err != nil {
 		return err
 	}
-	if err := errors.Join(tx.follow(want.Host), tx.Record(want.Flows), tx.deferReplies()); err != nil {
+	if err := errors.Join(tx.follow(want.Host), tx.Record(want.Flows), tx.tellFacts()); err != nil {
 		return err
 	}
 	if unmatched := tx.plan.unmatched(); unmatched != "" {
@@ -130,7 +130,7 @@ func (tx *Transaction) prepareTarget(hasFallback bool) error {
 // needsGeneration reports whether the current one will not do, whatever the Ruleset.
 func (tx *Transaction) needsGeneration(hasFallback bool) bool {
 	current := tx.plan.current
-	if !current.isOwn() || current.HasFallback != hasFallback || !allPinned(tx.path.pin(persistentDir), persistentPinNames()) {
+	if !current.isOwn() || current.HasFallback != hasFallback || !allPinned(tx.path.pin(persistentDir), persistentPinsFor(tx.plan.rules)) {
 		return true
 	}
 	// TCX takes a program only once on an interface, so getting ahead again takes a new one.
@@ -141,7 +141,7 @@ func (tx *Transaction) needsGeneration(hasFallback bool) bool {
 func (tx *Transaction) follow(h *host.Snapshot) error {
 	if last := &tx.path.followed; !tx.path.hasFollowed(tx.target, h) {
 		last.program = 0
-		if err := syncHostMap(tx.target, bpfMapDestinations, destinationsOf(h)); err != nil {
+		if err := syncHostMap(tx.target, bpfMapDestinations, destinationsOf(h, tx.plan.rules.Addresses)); err != nil {
 			return err
 		}
 		if err := ownAddressesOf(h).write(tx.target, bpfMapOwnAddresses); err != nil {
