@@ -27,11 +27,15 @@ type checkResult struct {
 	Fallback policy.Fallback `json:"fallback"`
 	Rules    []ruleResult    `json:"rules"`
 	// Elsewhere holds the rules that `onNodes` keeps from this node.
-	Elsewhere []ruleResult     `json:"elsewhere"`
-	Zones     []zoneResult     `json:"zones"`
-	Warnings  []policy.Problem `json:"warnings"`
-	Waiting   []string         `json:"waiting"`
-	Hints     []string         `json:"hints"`
+	Elsewhere []ruleResult `json:"elsewhere"`
+	// Block holds the zones and addresses under that key.
+	Block      []string         `json:"block"`
+	Addresses  []string         `json:"addresses"`
+	Essentials []string         `json:"essentials"`
+	Zones      []zoneResult     `json:"zones"`
+	Warnings   []policy.Problem `json:"warnings"`
+	Waiting    []string         `json:"waiting"`
+	Hints      []string         `json:"hints"`
 }
 
 type ruleResult struct {
@@ -39,6 +43,10 @@ type ruleResult struct {
 	Mode        policy.Mode `json:"mode"`
 	Ports       []string    `json:"ports"`
 	Allow       []string    `json:"allow"`
+	To          []string    `json:"to,omitempty"`
+	Via         []string    `json:"via,omitempty"`
+	Rate        string      `json:"rate,omitempty"`
+	Reject      bool        `json:"reject,omitempty"`
 	Profile     string      `json:"profile,omitempty"`
 	OnNodes     string      `json:"onNodes,omitempty"`
 	AuditReason string      `json:"auditReason,omitempty"`
@@ -46,10 +54,12 @@ type ruleResult struct {
 }
 
 type zoneResult struct {
-	Name        string   `json:"name"`
-	Prefixes    int      `json:"prefixes"`
-	Members     []string `json:"members"`
-	Via         []string `json:"via"`
+	Name     string   `json:"name"`
+	Prefixes int      `json:"prefixes"`
+	Members  []string `json:"members"`
+	Via      []string `json:"via"`
+	// From holds the URLs, DNS names and other zones that give it members.
+	From        []string `json:"from,omitempty"`
 	Description string   `json:"description,omitempty"`
 }
 
@@ -128,8 +138,15 @@ func newCheckResult(loaded *state.Revision) checkResult {
 		Policy: loaded.Origin(), Mode: rs.Mode, FastPath: rs.FastPath, Fallback: rs.Fallback, Rules: ruleResults(rs.Rules),
 		Elsewhere: ruleResults(rs.Elsewhere), Zones: []zoneResult{}, Warnings: orEmpty(slices.Clone(rs.Warnings)), Waiting: orEmpty(rs.Waiting), Hints: orEmpty(rs.Hints),
 	}
+	result.Block, result.Addresses, result.Essentials = []string{}, policy.AddressTexts(rs.Addresses), []string{}
+	if rs.Block != nil {
+		result.Block = orEmpty(rs.Block.Allow)
+	}
+	for _, essential := range rs.Essentials() {
+		result.Essentials = append(result.Essentials, essential.Name)
+	}
 	for _, zone := range rs.Zones {
-		shown := zoneResult{Name: zone.Name, Members: []string{}, Via: orEmpty(zone.Via), Description: zone.Description}
+		shown := zoneResult{Name: zone.Name, Members: []string{}, Via: orEmpty(zone.Via), From: zone.From, Description: zone.Description}
 		for prefix := range zone.Members.Prefixes() {
 			if shown.Prefixes++; shown.Prefixes <= membersShownInJSON {
 				shown.Members = append(shown.Members, prefix.String())
@@ -144,7 +161,8 @@ func ruleResults(rules []policy.Rule) []ruleResult {
 	results := []ruleResult{}
 	for _, rule := range rules {
 		results = append(results, ruleResult{
-			rule.Name, rule.Mode, rule.Ports.Texts(), orEmpty(rule.Allow), rule.Profile, rule.OnNodes, rule.AuditReason, rule.Description,
+			rule.Name, rule.Mode, rule.Ports.Texts(), orEmpty(rule.Allow), policy.AddressTexts(rule.To), rule.Via, rule.Rate.String(), rule.Reject,
+			rule.Profile, rule.OnNodes, rule.AuditReason, rule.Description,
 		})
 	}
 	return results
@@ -164,6 +182,14 @@ func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 
 func (a *app) printRulesAndZones(result checkResult, mostInRule, mostInZone int) {
 	a.printRules(result.Rules, mostInRule)
+	a.stdout.linef("")
+	if len(result.Block) > 0 {
+		a.stdout.linef("Blocked on every port: %s", wording.Abridge(result.Block, len(result.Block), mostInRule, ""))
+	}
+	if len(result.Addresses) > 0 {
+		a.stdout.linef("Also judged as this node's: %s", wording.Abridge(result.Addresses, len(result.Addresses), mostInRule, ""))
+	}
+	a.stdout.linef("Essentials, which always pass: %s", strings.Join(result.Essentials, "; "))
 	if len(result.Elsewhere) > 0 {
 		elsewhere := newTable("NOT ON THIS NODE", "PORTS", "ONLY ON")
 		for _, rule := range result.Elsewhere {
@@ -173,20 +199,31 @@ func (a *app) printRulesAndZones(result checkResult, mostInRule, mostInZone int)
 		a.stdout.table(elsewhere)
 	}
 	if len(result.Zones) > 0 {
-		zones := newTable("ZONE", "MEMBERS", "VIA", "DESCRIPTION")
+		zones := newTable("ZONE", "MEMBERS", "VIA", "FROM", "DESCRIPTION")
 		for _, zone := range result.Zones {
-			zones.add(zone.Name, wording.Abridge(zone.Members, zone.Prefixes, mostInZone, "none"), strings.Join(zone.Via, ", "), zone.Description)
+			zones.add(zone.Name, wording.Abridge(zone.Members, zone.Prefixes, mostInZone, "none"), strings.Join(zone.Via, ", "),
+				wording.Abridge(zone.From, len(zone.From), mostInZone, ""), zone.Description)
 		}
 		a.stdout.linef("")
 		a.stdout.table(zones.withoutEmpty(2))
 	}
 }
 
+// unnamedPorts stands in a table for the default's ports, which are a long list of gaps.
+const unnamedPorts = "all that no rule names"
+
 func (a *app) printRules(rules []ruleResult, most int) {
-	t := newTable("RULE", "MODE", "PORTS", "ALLOW", "DESCRIPTION")
+	t := newTable("RULE", "MODE", "PORTS", "ALLOW", "ONLY TO", "ONLY VIA", "RATE", "ACTION", "DESCRIPTION")
 	for _, rule := range rules {
-		t.add(rule.Name, modeCell(rule.Mode), wording.Abridge(rule.Ports, len(rule.Ports), most, "none left by earlier rules"),
-			wording.Abridge(rule.Allow, len(rule.Allow), most, "only localhost"), rule.Description)
+		ports, action := wording.Abridge(rule.Ports, len(rule.Ports), most, "none left by earlier rules"), ""
+		if rule.Name == policy.DefaultRule {
+			ports = unnamedPorts
+		}
+		if rule.Reject {
+			action = "reject"
+		}
+		t.add(rule.Name, modeCell(rule.Mode), ports, wording.Abridge(rule.Allow, len(rule.Allow), most, "only localhost"),
+			wording.Abridge(rule.To, len(rule.To), most, ""), strings.Join(rule.Via, ", "), rule.Rate, action, rule.Description)
 	}
 	a.stdout.table(t.withoutEmpty(4))
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net/netip"
 	"slices"
 	"strings"
@@ -14,10 +15,12 @@ import (
 	"portguard/internal/advise"
 	"portguard/internal/agent"
 	"portguard/internal/host"
+	"portguard/internal/inventory"
 	"portguard/internal/members/kube"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/state"
+	"portguard/internal/wording"
 )
 
 func (a *app) explainCommand() *cobra.Command {
@@ -27,18 +30,17 @@ func (a *app) explainCommand() *cobra.Command {
 		Short: "Say what happens to a packet, and which rule and zone decide that",
 		Long: `Say what happens to a packet that opens a connection to this node, and which rule and
 zone decide that. It judges the policy in the kernel; with --config it judges that
-file, and needs no privileges. With --to another node, it judges what a pod sends
-there through this one. The exit status is 1 if the packet is dropped.`,
+file, and needs no privileges. --to names the address dialled; with another node's,
+it judges what a pod sends there through this one. The exit status is 1 if the packet is dropped.`,
 		Example: `  sudo portguard explain --from 203.0.113.9 --port 10255/tcp
   portguard explain --config new.yaml --from 10.9.0.4 --port 9100 --interface eth1
   sudo portguard explain --from 10.244.1.7 --to 10.0.0.6 --port 2379`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			packet, err := parsePacket(from, port, link)
-			if err != nil {
-				return usageError(cmd, err)
+			if err == nil {
+				packet.Destination, err = parseDestination(to, packet.Source)
 			}
-			destination, err := parseDestination(to, packet.Source)
 			if err != nil {
 				return usageError(cmd, err)
 			}
@@ -51,14 +53,15 @@ there through this one. The exit status is 1 if the packet is dropped.`,
 			if err != nil {
 				return err
 			}
-			// A file may be meant for another host.
-			if packet.Interface != "" && snapshot.Named(packet.Interface) == nil && !ofFile {
-				a.warnf("this host has no interface %q", packet.Interface)
+			if err := a.checkInterface(packet.Interface, loaded.Ruleset, snapshot, ofFile); err != nil {
+				return err
 			}
-			answer := advise.Explain(loaded.Ruleset, snapshot, packet)
-			if destination.IsValid() {
-				answer = advise.ExplainTo(loaded.Ruleset, snapshot, packet, destination)
+			question := advise.Question{Packet: packet}
+			question.Published, _ = inventory.Published(snapshot) // It only adds to the answer, and needs privileges.
+			if question.Ban, err = a.node().BanOn(packet.Source); err != nil && !errors.Is(err, fs.ErrPermission) {
+				a.warnf("bans are left out: %v", err)
 			}
+			answer := advise.Explain(loaded.Ruleset, snapshot, question)
 			answer.Notes = append(answer.Notes, a.notesOnMembers(cmd.Context(), loaded, ofFile)...)
 			if err := a.show(answer, func() { a.printAnswer(answer) }); err != nil || answer.Verdict != policy.Drop {
 				return err
@@ -68,7 +71,7 @@ there through this one. The exit status is 1 if the packet is dropped.`,
 	}
 	cmd.Flags().StringVar(&from, "from", "", "the packet's source `IP`")
 	cmd.Flags().StringVar(&to, "to", "", "its destination `IP` (default: this node)")
-	cmd.Flags().StringVar(&port, "port", "", "its destination `PORT`, such as 10255/tcp, 4789/udp or ip-proto-4")
+	cmd.Flags().StringVar(&port, "port", "", "its destination `PORT`, such as 10255/tcp, 4789/udp, ssh, ping or ip-proto-4")
 	cmd.Flags().StringVar(&link, "interface", "", "the `NAME` of the interface on which it arrives")
 	return a.withClusterFlag(a.withOutputFlag(cmd))
 }
@@ -86,10 +89,41 @@ func parsePacket(from, port, link string) (policy.Packet, error) {
 		return policy.Packet{}, fmt.Errorf("--port: %w", err)
 	}
 	ports := all[0]
-	if len(all) > 1 || ports.First != ports.Last {
-		return policy.Packet{}, fmt.Errorf("--port takes one port, not the range %s", all)
+	if slices.Equal(all, policy.Ping) && source.Is6() {
+		ports = all[1]
 	}
-	return policy.Packet{Source: source.WithZone(""), Protocol: ports.Protocol, Port: ports.First, Interface: cmp.Or(link, source.Zone())}, nil
+	if ports.Protocol.HasPorts() && (len(all) > 1 || ports.First != ports.Last) {
+		return policy.Packet{}, fmt.Errorf("--port takes one port, not %s", all)
+	}
+	packet := policy.Packet{Source: source.WithZone(""), Protocol: ports.Protocol, Port: ports.First, Interface: cmp.Or(link, source.Zone())}
+	if packet.Protocol == policy.UDP && packet.Port == dhcpClientPort {
+		packet.SourcePort = dhcpServerPort
+	}
+	return packet, nil
+}
+
+const dhcpServerPort, dhcpClientPort = 67, 68
+
+// checkInterface refuses a name that can only be a typo. A file may be meant for another host, and a `via` for a link that comes later.
+func (a *app) checkInterface(name string, rs *policy.Ruleset, snapshot *host.Snapshot, ofFile bool) error {
+	if name == "" || snapshot.Named(name) != nil {
+		return nil
+	}
+	inVia := slices.ContainsFunc(rs.IPSets, func(set policy.IPSet) bool { return policy.MatchesVia(set.Via, name) }) ||
+		slices.ContainsFunc(rs.Rules, func(rule policy.Rule) bool { return policy.MatchesVia(rule.Via, name) })
+	var names []string
+	for _, link := range snapshot.Interfaces {
+		names = append(names, link.Name)
+	}
+	problem := fmt.Sprintf("this host has no interface %q", name)
+	if meant := wording.Closest(name, names); meant != "" && !inVia {
+		problem += fmt.Sprintf(": did you mean %q?", meant)
+	}
+	if !ofFile && !inVia {
+		return errors.New(problem)
+	}
+	a.warnf("%s", problem)
+	return nil
 }
 
 // parseDestination returns the zero address for no text.

@@ -93,7 +93,7 @@ func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, erro
 	if err := snapshot.Check(after.Ruleset); err != nil {
 		return nil, err
 	}
-	cuts, unseen, err := inventory.Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
+	cuts, unseen, err := a.node().Cuts(before, after.Ruleset, snapshot, a.getenv("SSH_CONNECTION"))
 	if err != nil {
 		return nil, err
 	}
@@ -114,8 +114,14 @@ func (a *app) printPlan(result *planResult) {
 		t := newTable("PORTS", "RULE", "CHANGE")
 		for _, change := range result.Changes {
 			ports, rule := wording.Abridge(change.Ports, len(change.Ports), 4, "-"), cmp.Or(change.After.Rule, change.Before.Rule)
+			if rule == policy.DefaultRule && len(change.Ports) > 4 {
+				ports = unnamedPorts
+			}
 			if change.OfPods {
 				ports += " of other nodes, for pods"
+			}
+			if where := cmp.Or(change.After.Where, change.Before.Where); where != "" {
+				ports += " " + where
 			}
 			for _, effect := range effectsOf(change) {
 				t.add(ports, rule, effect)
@@ -132,6 +138,15 @@ func (a *app) printPlan(result *planResult) {
 }
 
 func effectsOf(change policy.Change) []cell {
+	switch cmp.Or(change.After.Rule, change.Before.Rule) {
+	case policy.BlockedRule:
+		return effectsOfBlock(change)
+	case policy.AddressesRule:
+		if change.After.Rule == "" {
+			return []cell{{"no longer judged by the rules", red}}
+		}
+		return []cell{{"now judged by the rules", green}}
+	}
 	var effects []cell
 	allowed := wording.Abridge(change.After.Allow, len(change.After.Allow), 4, "localhost")
 	switch before, after := change.Before.State, change.After.State; {
@@ -152,6 +167,30 @@ func effectsOf(change policy.Change) []cell {
 	}
 	for _, sources := range change.Lost {
 		effects = append(effects, cell{"no longer allows " + sourcesText(sources), yellow})
+	}
+	if before, after := change.Before, change.After; before.Rate != after.Rate {
+		effects = append(effects, cell{fmt.Sprintf("rate: %s -> %s", cmp.Or(before.Rate, "none"), cmp.Or(after.Rate, "none")), yellow})
+	}
+	if actions := map[bool]string{false: "drop", true: "reject"}; change.Before.Reject != change.After.Reject && change.After.State != policy.PortOpen {
+		effects = append(effects, cell{fmt.Sprintf("action: %s -> %s", actions[change.Before.Reject], actions[change.After.Reject]), plain})
+	}
+	return effects
+}
+
+func effectsOfBlock(change policy.Change) (effects []cell) {
+	switch before, after := change.Before.State, change.After.State; {
+	case after == policy.PortAudited:
+		effects = append(effects, cell{"only audits", plain})
+	case before == policy.PortAudited && after == policy.PortEnforced:
+		effects = append(effects, cell{"now drops", green})
+	case before != after && len(change.Lost)+len(change.Gained) == 0:
+		effects = append(effects, cell{"holds nobody", plain})
+	}
+	for _, sources := range change.Lost {
+		effects = append(effects, cell{"now blocks " + sourcesText(sources), green})
+	}
+	for _, sources := range change.Gained {
+		effects = append(effects, cell{"no longer blocks " + sourcesText(sources), yellow})
 	}
 	return effects
 }
@@ -185,7 +224,7 @@ func (a *app) printCuts(cuts []inventory.Cut) {
 		a.stdout.linef("and %d more; -o json lists them all", len(cuts)-shown)
 	}
 	if i := slices.IndexFunc(cuts, func(cut inventory.Cut) bool { return cut.SSH }); i >= 0 {
-		a.stdout.linef("\n%s Allow %s in the rule %q, or `portguard apply` will refuse.",
-			a.stdout.paint(red, "That includes SSH."), cuts[i].Peer.Addr(), cuts[i].Rule)
+		a.stdout.linef("\n%s Rule %q drops %s: %s, or `portguard apply` will refuse.",
+			a.stdout.paint(red, "That includes SSH."), cuts[i].Rule, cuts[i].Peer.Addr(), cuts[i].Remedy())
 	}
 }

@@ -181,7 +181,7 @@ func (a *app) printWaysRound(result *scanResult) {
 }
 
 func addressesText(port advise.Port) string {
-	texts := slices.Concat(wording.Strings(port.Addresses), advise.AddressTexts(addrset.Of(port.Routed...)))
+	texts := slices.Concat(wording.Strings(port.Addresses), policy.AddressTexts(addrset.Of(port.Routed...)))
 	text := wording.Abridge(texts, len(texts), 2, "-")
 	if slices.Contains(port.Addresses, netip.IPv4Unspecified()) && slices.Contains(port.Addresses, netip.IPv6Unspecified()) {
 		text = "*"

@@ -101,7 +101,7 @@ func (a *app) readEvidence(ctx context.Context) (seen advise.Evidence, notes []s
 	if seen.Drops, seen.Recording, err = a.node().Drops(ctx); err != nil {
 		notes = append(notes, err.Error())
 	}
-	if seen.Banned, err = a.banned(); err != nil {
+	if seen.Banned, err = a.node().Banned(); err != nil {
 		return seen, nil, err
 	}
 	guard, err := loader.New(a.bpffs)

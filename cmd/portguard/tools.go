@@ -9,7 +9,6 @@ import (
 	"os"
 	"strings"
 
-	"portguard/internal/addrset"
 	"portguard/internal/host"
 	"portguard/internal/policy"
 	"portguard/internal/wording"
@@ -31,16 +30,6 @@ func (a *app) namesFile() bool {
 		}
 	}
 	return a.config != ""
-}
-
-// banned returns every address that a ban holds.
-func (a *app) banned() (addrset.Set, error) {
-	list, err := a.node().Bans()
-	var banned addrset.Builder
-	for _, ban := range list.Bans {
-		banned.AddPrefix(ban.Prefix)
-	}
-	return banned.Set(), err
 }
 
 func (a *app) warnEach(notes []string) {

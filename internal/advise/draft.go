@@ -64,7 +64,7 @@ func NewDraft(h *Host, routes []host.Route, defaultDrop bool) *Draft {
 	for _, l := range h.Listeners {
 		byProfiles.Addresses = byProfiles.Addresses.Union(l.Routed)
 	}
-	d.Addresses = AddressTexts(byProfiles.Addresses)
+	d.Addresses = policy.AddressTexts(byProfiles.Addresses)
 	d.proposeRules(h, slices.DeleteFunc(Scan(h, &byProfiles), func(port Port) bool { return port.Rule != "" || port.Reach == ByLocalhost }))
 	return d
 }
@@ -80,5 +80,5 @@ func destinationsOf(port Port) []string {
 		}
 		set = set.Union(addrset.Of(netip.PrefixFrom(addr, addr.BitLen())))
 	}
-	return AddressTexts(set)
+	return policy.AddressTexts(set)
 }

@@ -3,23 +3,11 @@ package advise
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
 	"portguard/internal/host"
 	"portguard/internal/policy"
 )
-
-// ExplainTo is Explain for a packet with a known destination. One that is not for this node is forwarded.
-func ExplainTo(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet, to netip.Addr) (a Answer) {
-	if slices.ContainsFunc(h.Local, func(local netip.Prefix) bool { return local.Contains(to) }) {
-		a = Explain(rs, h, p)
-	} else {
-		a = explainForwarded(rs, h, p, to)
-	}
-	a.To = to
-	return a
-}
 
 func explainForwarded(rs *policy.Ruleset, h *host.Snapshot, p policy.Packet, to netip.Addr) Answer {
 	verdict := rs.PodGuard.Judge(policy.PodFlow{Source: p.Source, Destination: to, Protocol: p.Protocol, Port: p.Port})

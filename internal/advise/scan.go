@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"portguard/internal/addrset"
 	"portguard/internal/host"
@@ -138,16 +137,7 @@ func AddressesLine(ports []Port, rs *policy.Ruleset) string {
 	if len(missing) == 0 {
 		return ""
 	}
-	return "addresses: " + flowList(AddressTexts(rs.Addresses.Union(addrset.Of(missing...))))
-}
-
-// AddressTexts spells a set as a policy does.
-func AddressTexts(set addrset.Set) []string {
-	texts := []string{}
-	for prefix := range set.Prefixes() {
-		texts = append(texts, strings.TrimSuffix(prefix.String(), fmt.Sprintf("/%d", prefix.Addr().BitLen())))
-	}
-	return texts
+	return "addresses: " + flowList(policy.AddressTexts(rs.Addresses.Union(addrset.Of(missing...))))
 }
 
 // Unnamed returns one line on the ports that answer beyond localhost and that no rule names or sees,
@@ -162,7 +152,7 @@ func Unnamed(rs *policy.Ruleset, snapshot *host.Snapshot) (string, error) {
 	for _, port := range Scan(h, rs) {
 		text := port.Port
 		if port.Unjudged {
-			text += " on " + AddressTexts(addrset.Of(port.Routed...))[0]
+			text += " on " + policy.AddressTexts(addrset.Of(port.Routed...))[0]
 		}
 		if port.Service != "" {
 			text += " (" + port.Service + ")"

@@ -202,8 +202,8 @@ func (r *reconciler) checkSSH(c change) (warnings []string, err error) {
 	case c.intent == forced:
 		return []string{fmt.Sprintf("rule %q cuts the SSH connection from %s", cuts[0].Rule, cuts[0].Peer.Addr())}, nil
 	}
-	return nil, held("rule %q would cut the SSH connection from %s to %s; allow that address, "+
-		"or use `portguard apply --force` (with --confirm-within 60s to have a way back)", cuts[0].Rule, cuts[0].Peer.Addr(), cuts[0].Port)
+	return nil, held("rule %q would cut the SSH connection from %s to %s; %s, "+
+		"or use `portguard apply --force` (with --confirm-within 60s to have a way back)", cuts[0].Rule, cuts[0].Peer.Addr(), cuts[0].Port, cuts[0].Remedy())
 }
 
 // stillConnected leaves out the peers that came after a hold began: scanners that overlap would keep the port open for ever.

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"portguard/internal/host"
-	"portguard/internal/inventory"
 	"portguard/internal/loader"
 	"portguard/internal/members"
 	"portguard/internal/members/feed"
@@ -45,7 +44,7 @@ func (n Node) newSession() (s *session, err error) {
 	}
 	s.bans = banKeeper{kernel: s.guard, dir: s.dir}
 	s.machine = machine{
-		kernel: s.guard, store: s.dir, readHost: host.Read, readFile: config.ReadFile, cuts: inventory.Cuts,
+		kernel: s.guard, store: s.dir, readHost: host.Read, readFile: config.ReadFile, cuts: n.Cuts,
 		now: state.Now, wallClock: time.Now, stopTimers: state.StopTimers, keepBans: s.bans.keep,
 	}
 	s.loaded = func(*state.Revision, loader.Result) {}

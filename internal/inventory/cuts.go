@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"portguard/internal/addrset"
 	"portguard/internal/host"
 	"portguard/internal/policy"
 )
@@ -19,11 +20,25 @@ type Cut struct {
 	SSH  bool   `json:"ssh"`
 }
 
+// Remedy says how to keep the connection.
+func (c Cut) Remedy() string {
+	switch c.Rule {
+	case policy.BannedRule:
+		return "lift the ban on that address"
+	case policy.BlockedRule:
+		return "take that address out of `block`"
+	case policy.DefaultRule:
+		return "allow that address in a rule for " + c.Port
+	}
+	return "allow that address"
+}
+
 // Cuts lists the live connections that after drops. If before is not nil, those that it already drops are left out.
 // sshConnection is the value of the variable SSH_CONNECTION. The notes say what could not be seen.
-func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string) ([]Cut, Notes, error) {
+func Cuts(before, after *policy.Ruleset, banned addrset.Set, h *host.Snapshot, sshConnection string) ([]Cut, Notes, error) {
+	onEveryPort := after.Mode == policy.Enforce && (after.Block != nil || !banned.IsEmpty())
 	connections, notes, err := connectionsTo(h, after.Addresses, func(protocol policy.Protocol, port uint16) bool {
-		return protocol.HasPorts() && after.Block != nil && after.Block.Enforces() ||
+		return protocol.HasPorts() && onEveryPort ||
 			slices.ContainsFunc(after.Rules, func(rule policy.Rule) bool { return rule.Enforces() && rule.Names(protocol, port) })
 	})
 	if err != nil {
@@ -32,6 +47,7 @@ func Cuts(before, after *policy.Ruleset, h *host.Snapshot, sshConnection string)
 	cuts := []Cut{}
 	for _, c := range connections {
 		packet := c.Packet(h)
+		packet.Banned = banned.Contains(packet.Source)
 		cutAlready := before != nil && Judges(h, before.Addresses, c.service()) && before.Judge(packet).Action == policy.Drop
 		if verdict := after.Judge(packet); verdict.Action == policy.Drop && !cutAlready {
 			cuts = append(cuts, Cut{Connection: c, Port: onePort(c.Protocol, packet.Port).String(), Rule: verdict.Rule.Name, SSH: isSSH(c, sshConnection)})

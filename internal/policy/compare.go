@@ -75,6 +75,9 @@ func (c Change) differs() bool {
 	return c.Before.State != c.After.State || c.Before.Rate != c.After.Rate || c.Before.Reject != c.After.Reject || len(c.Gained)+len(c.Lost) > 0
 }
 
+// AddressesRule names, in a comparison, the destinations that only one of the policies judges.
+const AddressesRule = "(addresses)"
+
 // addressesRule stands in a comparison for all that applies at some of Addresses.
 func addressesRule(rs, other *Ruleset) *Rule {
 	if rs.guardsNothing() {
@@ -87,7 +90,7 @@ func addressesRule(rs, other *Ruleset) *Rule {
 	if only.IsEmpty() {
 		return nil
 	}
-	return &Rule{Name: "(addresses)", Mode: rs.Mode, Ports: everyPort, Scope: Scope{To: only}}
+	return &Rule{Name: AddressesRule, Mode: rs.Mode, Ports: everyPort, Scope: Scope{To: only}}
 }
 
 func changesOfAddresses(before, after *Ruleset) (changes []Change) {

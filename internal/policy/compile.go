@@ -153,6 +153,10 @@ func (c *compiler) addZones() {
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
 		z := c.zones.zone(name)
-		c.ruleset.Zones = append(c.ruleset.Zones, ResolvedZone{name, z.Description, c.zones.members(name), z.Via})
+		from := wording.Strings(z.Feeds)
+		for _, ref := range z.Zones {
+			from = append(from, "zone "+ref.Name)
+		}
+		c.ruleset.Zones = append(c.ruleset.Zones, ResolvedZone{name, z.Description, c.zones.members(name), z.Via, from})
 	}
 }

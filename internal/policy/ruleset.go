@@ -88,6 +88,8 @@ type ResolvedZone struct {
 	Members           addrset.Set
 	// Via is the zone's own. The zones within it keep theirs.
 	Via []string
+	// From names the feeds and the other zones that give it members.
+	From []string
 }
 
 // IPSet is a set of addresses that rules allow: a zone, a part of one, or a rule's inline addresses.

@@ -35,7 +35,7 @@ func (s Scope) Holds(p Packet) bool {
 func (s Scope) Where() string {
 	var words []string
 	if !s.To.IsEmpty() {
-		words = append(words, "to", strings.Join(addressTexts(s.To), ","))
+		words = append(words, "to", strings.Join(AddressTexts(s.To), ","))
 	}
 	if len(s.Via) > 0 {
 		words = append(words, "via", strings.Join(s.Via, ","))
@@ -43,7 +43,9 @@ func (s Scope) Where() string {
 	return strings.Join(words, " ")
 }
 
-func addressTexts(set addrset.Set) (texts []string) {
+// AddressTexts spells a set as a policy file does.
+func AddressTexts(set addrset.Set) []string {
+	texts := []string{}
 	for prefix := range set.Prefixes() {
 		if prefix.IsSingleIP() {
 			texts = append(texts, prefix.Addr().String())

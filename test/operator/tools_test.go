@@ -72,7 +72,7 @@ func TestPlanKnowsSSHOnAnyPortAndHonoursVia(t *testing.T) {
 	s.run(0, "plan --config FILE").has(`warning: .*"admins" are trusted on the public interface "eth0"`)
 
 	s.write(strings.Replace(policy, "eth0", "eth1", 1))
-	s.run(1, "plan --config FILE").has(`That includes SSH. Allow 10.0.0.6 in the rule "ssh"`)
+	s.run(1, "plan --config FILE").has(`That includes SSH. Rule "ssh" drops 10.0.0.6: allow that address`)
 	s.run(2, "apply --config FILE").has("SSH")
 	var result struct{ Cuts []inventory.Cut }
 	s.run(1, "plan --config FILE -o json").decode(&result)
