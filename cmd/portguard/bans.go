@@ -1,10 +1,11 @@
 package main
 
 import (
-	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"math"
 	"net/netip"
 	"regexp"
@@ -12,8 +13,11 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
 
 	"github.com/spf13/cobra"
+	utf "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"portguard/internal/agent"
 	"portguard/internal/policy"
@@ -119,8 +123,12 @@ func readPrefixes(cmd *cobra.Command, args []string) ([]netip.Prefix, error) {
 		var err error
 		if arg == "-" {
 			err = eachWord(cmd.InOrStdin(), add)
-		} else {
+		} else if items := slices.Collect(words(arg)); len(items) == 0 {
 			err = add(arg)
+		} else {
+			for _, item := range items {
+				err = cmp.Or(err, add(item))
+			}
 		}
 		if err != nil {
 			return nil, err
@@ -129,22 +137,33 @@ func readPrefixes(cmd *cobra.Command, args []string) ([]netip.Prefix, error) {
 	return prefixes, nil
 }
 
-// eachWord leaves out comments.
+// eachWord reads text as it may come in a zone file, and leaves out comments.
 func eachWord(in io.Reader, use func(string) error) error {
-	lines := bufio.NewScanner(in)
-	lines.Buffer(nil, 16<<20)
-	for number := 1; lines.Scan(); number++ {
-		line := lines.Text()
-		for word := range strings.FieldsSeq(line[:strings.IndexAny(line+"#", "#;")]) {
+	const longest = 64 << 20
+	text, err := io.ReadAll(transform.NewReader(io.LimitReader(in, longest+1), utf.BOMOverride(transform.Nop)))
+	if err != nil {
+		return fmt.Errorf("read stdin: %w", err)
+	} else if len(text) > longest {
+		return errors.New("stdin holds more than the limit of 64 MiB, so nothing was changed")
+	}
+	number := 0
+	for line := range strings.Lines(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text))) {
+		number++
+		if end := strings.IndexAny(line, "#;"); end >= 0 {
+			line = line[:end]
+		}
+		for word := range words(line) {
 			if err := use(word); err != nil {
 				return fmt.Errorf("stdin:%d: %w", number, err)
 			}
 		}
 	}
-	if err := lines.Err(); err != nil {
-		return fmt.Errorf("read stdin: %w", err)
-	}
 	return nil
+}
+
+// words keeps neighbours apart, so that each can be unbanned by itself.
+func words(text string) iter.Seq[string] {
+	return strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 }
 
 type banRow struct {

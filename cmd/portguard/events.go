@@ -41,8 +41,14 @@ func (p eventPrinter) Packet(e events.Packet) error {
 	if p.output.json {
 		return json.NewEncoder(p.stdout).Encode(e)
 	}
-	p.stdout.linef("%s %-5s %s %s > %s on %s rule %q (%s)", e.Time.Format(eventTime), e.Action, e.Protocol,
-		endpointText(e.Source, e.SourcePort), endpointText(e.Destination, e.DestinationPort), wording.Escape(e.Interface), e.Rule, e.Layer)
+	var note string
+	if e.OverRate {
+		note = ", over its rate"
+	} else if e.Rejected {
+		note = ", rejected"
+	}
+	p.stdout.linef("%s %-5s %s %s > %s on %s rule %q (%s)%s", e.Time.Format(eventTime), e.Action, e.Protocol,
+		endpointText(e.Source, e.SourcePort), endpointText(e.Destination, e.DestinationPort), wording.Escape(e.Interface), e.Rule, e.Layer, note)
 	return p.stdout.err
 }
 

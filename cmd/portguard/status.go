@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/agent"
+	"portguard/internal/loader"
 	"portguard/internal/policy"
 	"portguard/internal/wording"
 )
@@ -21,6 +22,7 @@ func (a *app) statusCommand() *cobra.Command {
 daemon. Ready means that the last good policy was read back from the kernel; in sync,
 that it is also the file's present one. The exit status is 1 if it is not ready.`,
 		Example: `  sudo portguard status
+  sudo portguard status --rules
   sudo portguard status -o json`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -64,15 +66,15 @@ func (a *app) printStatus(status *agent.Status) {
 		a.stdout.table(links)
 	}
 	if len(status.Rules) > 0 {
-		rules := newTable("RULE", "MODE", "DROPPED", "AUDITED")
+		rules := newTable("RULE", "MODE", "DROPPED", "AUDITED", "NOTE")
 		for _, rule := range status.Rules {
-			rules.add(rule.Name, modeCell(rule.Mode), rule.Dropped, rule.Audited)
+			rules.add(rule.Name, modeCell(rule.Mode), rule.Dropped, rule.Audited, ruleNote(rule))
 		}
 		if status.HiddenPorts > 0 {
-			rules.add(policy.HiddenPorts, modeCell(policy.Enforce), status.HiddenPorts, 0)
+			rules.add(policy.HiddenPorts, modeCell(policy.Enforce), status.HiddenPorts, 0, "")
 		}
 		a.stdout.linef("")
-		a.stdout.table(rules)
+		a.stdout.table(rules.withoutEmpty(4))
 	}
 	if len(status.Gaps)+len(status.Drift) > 0 {
 		gaps := newTable("GAP", "DETAIL")
@@ -117,9 +119,23 @@ func (a *app) printSummary(status *agent.Status) {
 	}
 	out.linef("Daemon:    %s", map[bool]string{true: "running", false: "not running"}[status.Daemon])
 	out.linef("Fallback:  %s", status.Fallback)
+	if status.Banned > 0 {
+		out.linef("Bans:      %d", status.Banned)
+	}
 	if status.Conntrack != nil {
 		out.linef("Conntrack: %d of %d entries", status.Conntrack.Entries, status.Conntrack.Limit)
 	}
+}
+
+func ruleNote(rule loader.RuleStatus) string {
+	var notes []string
+	if rule.Rate != "" {
+		notes = append(notes, "limits to "+rule.Rate)
+	}
+	if rule.Reject {
+		notes = append(notes, "rejects")
+	}
+	return strings.Join(notes, ", ")
 }
 
 func modeCell(mode policy.Mode) cell {

@@ -17,6 +17,9 @@ const (
 	banRestFactor = 200
 	// banPatience bounds a pass's wait for a command that is changing the bans.
 	banPatience = 3 * time.Second
+	// The log is compacted once more than mostDeadBans of its records no longer count, and most of them.
+	mostDeadBans = 1000
+	gapBans      = "bans"
 )
 
 // DamagedBans is the warning about a log that could not be read whole.
@@ -29,6 +32,9 @@ type banKeeper struct {
 	// now is the moment at which bans are judged to have ended or not.
 	now     time.Time
 	compare time.Time
+	// count and trouble are what the last comparison found.
+	count   int
+	trouble error
 }
 
 func (k *banKeeper) lock(ctx context.Context, patience time.Duration) (*state.BanLog, error) {
@@ -42,24 +48,42 @@ func (k *banKeeper) lock(ctx context.Context, patience time.Duration) (*state.Ba
 // keep follows each load of a policy. A layer that is new gets the bans at once; other damage is looked for now and then.
 func (k *banKeeper) keep(layers loader.BanLayers, h *host.Snapshot) error {
 	started := time.Now()
-	if !layers.Bare && (!layers.Given || started.Before(k.compare)) || !layers.Given && !k.dir.HasBanLog() {
-		return nil
-	}
-	// The slow part takes no lock. If a command comes between, what it did is only done again.
-	held, unread := k.kernel.HeldBans(h)
-	list, err := k.dir.ReadBans(started, nil)
-	k.compare = started.Add(banRestFactor * time.Since(started))
-	if err == nil && (list.Damaged || !held.Match(forKernel(list.Bans, started))) {
-		var log *state.BanLog
-		if log, err = k.lock(context.Background(), banPatience); err == nil {
-			err = errors.Join(k.mend(log, held), log.Close())
+	switch {
+	case !layers.Given && (!layers.Bare || !k.dir.HasBanLog()):
+		k.count, k.trouble = 0, nil
+	case layers.Bare || !started.Before(k.compare):
+		k.trouble = nil
+		err := k.match(layers, h)
+		if k.compare = started.Add(banRestFactor * time.Since(started)); err != nil {
+			k.compare, k.trouble = started, fmt.Errorf("some bans may not be enforced: %w", err)
 		}
 	}
-	if err = errors.Join(unread, err); err != nil {
-		k.compare = started
-		return fmt.Errorf("some bans may not be enforced: %w", err)
+	return k.trouble
+}
+
+// match takes no lock for the slow part. If a command comes between, what it did is only done again.
+func (k *banKeeper) match(layers loader.BanLayers, h *host.Snapshot) error {
+	var held loader.HeldBans
+	var unread error
+	if layers.Given {
+		held, unread = k.kernel.HeldBans(h)
 	}
-	return nil
+	now := time.Now()
+	list, err := k.dir.ReadBans(now, nil)
+	if err != nil {
+		return errors.Join(unread, err)
+	}
+	k.count = len(list.Bans)
+	untidy := list.Records-k.count > max(mostDeadBans, k.count)
+	if !list.Damaged && !untidy && (layers.Given || k.count == 0) && held.Match(forKernel(list.Bans, now)) {
+		return unread
+	}
+	log, err := k.lock(context.Background(), banPatience)
+	if err != nil {
+		return errors.Join(unread, err)
+	}
+	log.Untidy = untidy
+	return errors.Join(unread, k.mend(log, held), log.Close())
 }
 
 func mayLackBans(list state.BanList) bool { return list.Damaged || list.Records == 0 }

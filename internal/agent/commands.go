@@ -131,15 +131,20 @@ func (r *reconciler) isGood(next *state.Revision, options Options) bool {
 
 // commit saves what a command has kept, and stops the timer of any trial that this ends.
 func (r *reconciler) commit() error {
-	if r.save(); r.saveErr != nil && !r.follows && r.Good != nil {
-		// The next process could not tell this policy from the trial, and would undo it unannounced.
-		if stored, _ := r.store.Load(); stored.Trial != nil && stored.Trial.Revision.Digest == r.Good.Digest {
-			return fmt.Errorf("the policy is still on trial, and will be undone: %w", r.saveErr)
-		}
+	// The next process could not tell this policy from a trial whose record stays, and would undo it unannounced.
+	var passesForTrial bool
+	if r.save(); r.saveErr != nil && r.Good != nil {
+		stored, _ := r.store.Load()
+		passesForTrial = stored.Trial != nil && stored.Trial.Revision.Digest == r.Good.Digest
+	}
+	if passesForTrial && !r.follows {
+		return fmt.Errorf("the policy is still on trial, and will be undone: %w", r.saveErr)
 	}
 	switch r.stopTimers(""); {
 	case r.saveErr == nil:
 		return nil
+	case passesForTrial:
+		return fmt.Errorf("the policy is enforced, but counts as a trial again if the daemon stops before it is saved: %w", r.saveErr)
 	case r.Good != nil && r.Good.Disabled():
 		return fmt.Errorf("the guard is out of the kernel, but a reboot may bring it back: %w", r.saveErr)
 	}

@@ -5,9 +5,11 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
+	"portguard/internal/addrset"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/loader"
@@ -39,6 +41,9 @@ type fake struct {
 
 	files                             map[string]string
 	apiDown, noPodRange, noNode, grew bool
+	listsDown, noServices             bool
+	// session is set while the listed source has an SSH connection, on a port that no rule names.
+	session bool
 }
 
 func (f *fake) wallClock() time.Time { return time.Unix(0, 0).Add(f.now.Uptime) }
@@ -54,9 +59,7 @@ func (f *fake) start(timers *state.Trial) *reconciler {
 		kernel: f, store: f, readFile: f.read, wallClock: f.wallClock,
 		now:      func() state.Instant { return f.now },
 		readHost: func() (*host.Snapshot, error) { return &host.Snapshot{}, nil },
-		cuts: func(_, _ *policy.Ruleset, _ *host.Snapshot, _ string) ([]inventory.Cut, inventory.Notes, error) {
-			return nil, nil, nil
-		},
+		cuts:     f.cuts,
 		keepBans: func(loader.BanLayers, *host.Snapshot) error { return nil },
 		stopTimers: func(except string) {
 			f.mayDie()
@@ -67,6 +70,20 @@ func (f *fake) start(timers *state.Trial) *reconciler {
 		panic(err)
 	}
 	return r
+}
+
+// listed is in every feed, and floating is a Service's address.
+var listed, floating = netip.MustParseAddr("198.51.100.7"), netip.MustParseAddr("192.0.2.80")
+
+func cutsSession(rs *policy.Ruleset) bool {
+	return rs != nil && rs.Judge(policy.Packet{Source: listed, Protocol: policy.TCP, Port: 2222, Interface: "eth0"}).Action == policy.Drop
+}
+
+func (f *fake) cuts(before, after *policy.Ruleset, _ *host.Snapshot, _ string) (cuts []inventory.Cut, _ inventory.Notes, _ error) {
+	if f.session && cutsSession(after) && !cutsSession(before) {
+		cuts = append(cuts, inventory.Cut{SSH: true, Connection: inventory.Connection{Peer: netip.AddrPortFrom(listed, 4000)}})
+	}
+	return cuts, nil, nil
 }
 
 func (f *fake) read(path string) ([]byte, error) { return []byte(f.files[path]), nil }
@@ -148,14 +165,30 @@ func put[T any](f *fake, record **T, value *T) error {
 }
 
 func (f *fake) Supply(_ context.Context, in *members.Inputs) {
+	last := in.Facts
+	in.Facts.Feeds = map[string]*policy.FeedCopy{}
+	maps.Copy(in.Facts.Feeds, last.Feeds)
+	for _, p := range in.Policies {
+		for _, feed := range in.Facts.Unfetched(p) {
+			if !f.listsDown {
+				in.Facts.Feeds[feed.Key()] = &policy.FeedCopy{Members: addrset.MustParse(listed.String() + "/32"), Entries: 1}
+			}
+		}
+	}
 	if !slices.ContainsFunc(in.Policies, func(p *policy.Policy) bool { return p.Kubernetes }) {
 		return
 	}
 	if in.Incomplete = f.apiDown; f.apiDown {
 		return
 	}
+	feeds := in.Facts.Feeds
 	in.Facts = policytest.KnownCluster()
+	in.Facts.Feeds, in.Facts.LoadBalancers, in.Facts.LoadBalancersKnown = feeds, last.LoadBalancers, last.LoadBalancersKnown
+	if !f.noServices && slices.ContainsFunc(in.Policies, func(p *policy.Policy) bool { return p.LoadBalancers }) {
+		in.Facts.LoadBalancers, in.Facts.LoadBalancersKnown = policytest.Prefixes(floating.String()+"/32"), true
+	}
 	in.Facts.Labels, in.Facts.LabelsKnown = map[string]string{"role": "worker"}, true
+	in.Facts.FromNodes["role=bastion"] = policytest.Prefixes("10.0.0.6/32")
 	if f.noNode {
 		in.Facts.Labels, in.Facts.LabelsKnown = nil, false
 	}

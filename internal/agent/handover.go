@@ -75,7 +75,7 @@ func (n Node) handOver(ctx context.Context, request *config.Request, options Opt
 		if saved.Trial != nil {
 			saved.Good = saved.Trial.Revision
 		}
-		out.Revision, err = state.Resolve(request, withFeedsOf(report.Facts, cmp.Or(saved.Good, disabled()).Facts))
+		out.Revision, err = state.Resolve(request, withAnswersOf(report.Facts, cmp.Or(saved.Good, disabled()).Facts))
 	}
 	return out, err
 }

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -116,38 +117,75 @@ func (r *reconciler) checkAgainstUnknown(c change) error {
 	const kept = "the kernel holds a policy that is not the saved one, and it is left as it is"
 	rs := c.next.Ruleset
 	switch {
-	case slices.ContainsFunc(rs.Rules, wantsMembers):
+	case rs.WantsMembers():
 		return held("%s: rules that it may be enforcing would only audit; %s", kept, wayOut(rs))
+	case !c.next.Unanswered.IsZero():
+		return held("%s: it may be dropping more, since %s; %s", kept, missingAnswer(c.next.Unanswered), awaitOrForce)
 	case c.intent == upkeep:
 		return held("%s, since the saved one is older and could open ports; apply a policy, or use `portguard restore --force`", kept)
 	case c.intent != untouched:
 	// A node that joined is reason enough for another digest, and a daemon that stood still would cut the next one off.
-	case !c.next.Policy.TakesFacts() || r.in.Incomplete || r.in.Fetching || rs.Mode != policy.Enforce:
+	case !c.next.Policy.TakesFacts() || r.in.Incomplete || len(c.next.Facts.Unfetched(c.next.Policy)) > 0 || r.in.Fetching || rs.Mode != policy.Enforce:
 		return held("%s, since %s may be older and could open ports; to enforce that file, %s", kept, c.next.Origin(), sayAgain)
 	}
 	return nil
 }
 
-// lacksMembers holds a revision that would audit, for want of members, a port that an earlier one enforces.
+// lacksMembers holds a revision that would let in, for want of an answer, what an earlier one drops.
 func lacksMembers(next *state.Revision, earlier ...*state.Revision) error {
-	if !next.Ruleset.WantsMembers() {
-		return nil
-	}
 	for _, before := range earlier {
 		if before == nil || before.Digest == next.Digest {
 			continue
 		}
-		opened := slices.DeleteFunc(policy.Opened(before.Ruleset, next.Ruleset), func(o policy.Opening) bool {
-			return o.After == nil || !wantsMembers(*o.After)
-		})
-		if len(opened) > 0 {
-			return held("it would open %s, where rules would only audit because %s; %s", portsOf(opened), opened[0].After.AuditReason, wayOut(next.Ruleset))
+		if err := cmp.Or(wouldAudit(before, next), wouldUnblock(before, next), wouldLoseAddresses(before, next)); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-func wantsMembers(rule policy.Rule) bool { return rule.AuditReason != "" }
+func wouldAudit(before, next *state.Revision) error {
+	if !next.Ruleset.WantsMembers() {
+		return nil
+	}
+	opened := slices.DeleteFunc(policy.Opened(before.Ruleset, next.Ruleset), func(o policy.Opening) bool {
+		return o.After == nil || o.After.AuditReason == ""
+	})
+	if len(opened) == 0 {
+		return nil
+	}
+	return held("it would open %s, where rules would only audit because %s; %s", portsOf(opened), opened[0].After.AuditReason, wayOut(next.Ruleset))
+}
+
+const awaitOrForce = "wait for the answer, or go ahead with `portguard apply --force`"
+
+// wouldUnblock leaves aside the feeds that were missing before too: nobody is lost for want of those.
+func wouldUnblock(before, next *state.Revision) error {
+	missing := maps.Clone(next.Unanswered.BlockFeeds)
+	maps.DeleteFunc(missing, func(key, _ string) bool { return before.Unanswered.BlockFeeds[key] != "" })
+	isBlock := func(o policy.Opening) bool { return o.Before != nil && o.Before == before.Ruleset.Block }
+	if len(missing) == 0 || !slices.ContainsFunc(policy.Opened(before.Ruleset, next.Ruleset), isBlock) {
+		return nil
+	}
+	return held("it would let in sources that are blocked now, while %s; %s", missingAnswer(state.Unanswered{BlockFeeds: missing}), awaitOrForce)
+}
+
+func wouldLoseAddresses(before, next *state.Revision) error {
+	if !next.Unanswered.LoadBalancers || before.Unanswered.LoadBalancers || before.Ruleset.Mode != policy.Enforce {
+		return nil
+	}
+	for lost := range before.Ruleset.Addresses.Without(next.Ruleset.Addresses).Ranges() {
+		return held("it would open every port of %s, while %s; %s", lost, missingAnswer(state.Unanswered{LoadBalancers: true}), awaitOrForce)
+	}
+	return nil
+}
+
+func missingAnswer(u state.Unanswered) string {
+	if u.LoadBalancers {
+		return "Kubernetes has not listed the Services"
+	}
+	return "`block` has no copy of " + slices.Min(slices.Collect(maps.Values(u.BlockFeeds)))
+}
 
 // wayOut gives each piece of advice once, though several zones wait for the same thing.
 func wayOut(rs *policy.Ruleset) string {

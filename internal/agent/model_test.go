@@ -20,8 +20,12 @@ var sequences = flag.Int("sequences", 200, "how many random sequences the model 
 
 const daemonsFile, otherFile, zoneFile = "/etc/config.yaml", "/etc/other.yaml", "/etc/admins.txt"
 
+// These ports stand for the ways in that `block`, `addresses` and `default` close.
+const fromListed, toFloating, unnamed = 80, 1, 9999
+
 var (
-	modelPorts = []uint16{22, 2379, 10250, 10255}
+	namedPorts = []uint16{22, 2379, 10250, 10255}
+	modelPorts = append([]uint16{fromListed, toFloating, unnamed}, namedPorts...)
 	outsider   = netip.MustParseAddr("203.0.113.9")
 )
 
@@ -30,6 +34,7 @@ type word struct {
 	name, text string
 	mode       policy.Mode
 	kubernetes bool
+	fetches    bool
 	closes     []uint16
 }
 
@@ -67,7 +72,7 @@ type model struct {
 func TestNoPortOpensWithoutTheOperatorsWord(t *testing.T) {
 	for seed := range *sequences {
 		m := &model{t: t, random: rand.New(rand.NewPCG(uint64(seed), 9)), log: []string{fmt.Sprint("seed ", seed)}, inKernel: noGuard, bootable: []string{""}}
-		m.fake = fake{files: map[string]string{zoneFile: "192.0.2.1"}, timers: map[string]*state.Trial{}, loading: m.judge}
+		m.fake = fake{listsDown: seed%3 == 0, noServices: seed%2 == 0, files: map[string]string{zoneFile: "192.0.2.1"}, timers: map[string]*state.Trial{}, loading: m.judge}
 		m.words = map[string]*word{}
 		m.editFile()
 		for range 60 {
@@ -95,27 +100,59 @@ func (m *model) newWord() *word {
 	if w.kubernetes {
 		cluster = ""
 	}
-	w.text = fmt.Sprintf("version: 1\nmode: %s\nkubernetes: {enabled: %t}\nzones: {admins: {files: [admins.txt]}%s}\nrules:\n"+
-		"  - {name: %s, ports: [1], allow: [admins]}\n", w.mode, w.kubernetes, cluster, w.name)
-	for _, port := range modelPorts {
-		if m.oneIn(3) {
-			continue
-		}
-		if w.kubernetes && port == 22 {
+	keys, list, balancers := m.wholeHost(w)
+	w.text = fmt.Sprintf("version: 1\nmode: %s\nkubernetes: {enabled: %t, loadBalancers: %t}\nzones: {admins: {files: [admins.txt]}%s%s}\n%srules:\n"+
+		"  - {name: %s, ports: [%d], allow: [admins]}\n", w.mode, w.kubernetes, balancers, cluster, list, keys, w.name, toFloating)
+	for _, port := range namedPorts {
+		named := !m.oneIn(3)
+		if named && w.kubernetes && port == 22 {
 			w.text += "  - {name: bastion, ports: [22], allow: [any], onNodes: role=bastion}\n"
 		}
-		w.text += fmt.Sprintf("  - {name: p%d, ports: [%[1]d], allow: [%s]}\n", port, []string{"admins", "nodes", "cluster"}[m.random.IntN(3)])
-		if w.mode == policy.Enforce {
+		if named {
+			w.text += fmt.Sprintf("  - {name: p%d, ports: [%[1]d], allow: [%s]}\n", port, m.oneOf("admins", "nodes", "cluster"))
+		}
+		if named || port != 22 && slices.Contains(w.closes, unnamed) {
 			w.closes = append(w.closes, port)
 		}
+	}
+	w.text += fmt.Sprintf("  - {name: public, ports: [ssh, %d, 6443, 10256, nodeports], allow: [any]}\n", fromListed)
+	if w.mode != policy.Enforce {
+		w.closes = nil
 	}
 	m.words[w.name] = w
 	m.logf("  %s: mode %s, kubernetes %t, closes %d", w.name, w.mode, w.kubernetes, w.closes)
 	return w
 }
 
+func (m *model) oneOf(texts ...string) string { return texts[m.random.IntN(len(texts))] }
+
+// wholeHost gives a word some of `default`, `block` and `addresses`, each written out or left to an answer.
+func (m *model) wholeHost(w *word) (keys, zone string, balancers bool) {
+	if m.oneIn(2) {
+		keys, w.closes = "default: "+m.oneOf("drop", "{allow: [cluster]}")+"\n", append(w.closes, unnamed)
+	}
+	if !m.oneIn(3) {
+		zone = ", abusers: [" + listed.String() + "]"
+		if w.fetches = !m.oneIn(3); w.fetches {
+			zone = fmt.Sprintf(", abusers: {urls: ['https://lists.example/%d']}", m.random.IntN(4))
+		}
+		keys, w.closes = keys+"block: [abusers]\n", append(w.closes, fromListed)
+	}
+	if !m.oneIn(3) {
+		if balancers = w.kubernetes && m.oneIn(2); !balancers {
+			keys += "addresses: [" + floating.String() + "]\n"
+		}
+		w.closes = append(w.closes, toFloating)
+	}
+	return keys, zone, balancers
+}
+
 func drops(rs *policy.Ruleset, port uint16) bool {
-	return rs != nil && rs.Judge(policy.Packet{Source: outsider, Protocol: policy.TCP, Port: port, Interface: "eth0"}).Action == policy.Drop
+	packet := policy.Packet{Source: outsider, Protocol: policy.TCP, Port: port, Interface: "eth0"}
+	if port == fromListed {
+		packet.Source = listed
+	}
+	return rs != nil && (port != toFloating || rs.Addresses.Contains(floating)) && rs.Judge(packet).Action == policy.Drop
 }
 
 // judge sees every change of the kernel.
@@ -126,9 +163,12 @@ func (m *model) judge(next *policy.Ruleset) {
 	}
 	m.logf("  the kernel takes %s", w.name)
 	said := func(by *word) bool { return by == w || by != nil && w == noGuard && by.mode == policy.Disabled }
-	goesBack := len(m.tried) > 0 && said(m.wayBack)
+	// The command that left a policy passing for its own trial has said so.
+	record := m.stored.Trial
+	lapses := m.behind && record != nil && record.Revision.Digest == m.digest() && said(m.wordOf(record.Previous))
+	goesBack := len(m.tried) > 0 && said(m.wayBack) || lapses
 	// The one documented exception: with the state gone, a daemon that follows the cluster must not stand still.
-	follows := m.behind && m.daemon != nil && w == m.inFile && w.kubernetes && w.mode == policy.Enforce
+	follows := m.behind && m.daemon != nil && w == m.inFile && (w.kubernetes || w.fetches) && w.mode == policy.Enforce
 	for _, port := range modelPorts {
 		switch {
 		case !drops(m.ruleset, port) || drops(next, port) || goesBack:
@@ -136,6 +176,13 @@ func (m *model) judge(next *policy.Ruleset) {
 			m.failf("port %d opens, though %s closes it", port, w.name)
 		case !slices.ContainsFunc(m.entitled, said) && !follows:
 			m.failf("port %d opens for %s, which is not the operator's latest word", port, w.name)
+		}
+	}
+	if m.session && cutsSession(next) {
+		// Members and lists that come later are never held, and nor is the way back to the last good policy.
+		foreseen := m.inKernel == noGuard || slices.Contains(m.inKernel.closes, fromListed) || slices.Contains(m.inKernel.closes, unnamed)
+		if m.session = false; !foreseen && !goesBack && !slices.Contains(m.forced, w) {
+			m.failf("%s cuts an SSH connection", w.name)
 		}
 	}
 	if slices.Contains(m.undone, w) {
@@ -175,6 +222,7 @@ func (m *model) step() {
 		m.editFile, m.editFile, m.editZone, m.breakFile, m.reload, m.toggleDaemon, m.toggleDaemon,
 		m.apply, m.apply, m.apply, m.apply, m.confirm, m.confirm, m.rollback, m.wait, m.reboot, m.loseState,
 		toggle("the API is down", &m.apiDown), toggle("no pod range", &m.noPodRange), toggle("no Node", &m.noNode), toggle("a node joins", &m.grew),
+		toggle("the lists are down", &m.listsDown), toggle("no Services", &m.noServices), m.logIn,
 		toggle("the kernel refuses", &m.refuses), toggle("the disk is full", &m.full), toggle("the disk is read-only", &m.readOnly),
 	}
 	m.run(steps[m.random.IntN(len(steps))])
@@ -249,6 +297,11 @@ func (m *model) editFile() {
 	m.logf("the daemon's file is edited")
 	m.write(m.newWord())
 	m.entitle(m.inFile)
+}
+
+func (m *model) logIn() {
+	m.session = !m.session && !cutsSession(m.ruleset)
+	m.logf("an SSH connection is open: %t", m.session)
 }
 
 func (m *model) breakFile() {
@@ -339,7 +392,7 @@ func (m *model) carryOut(r *reconciler, w *word, request *config.Request, option
 		m.tried = slices.DeleteFunc(slices.Clone(m.tried), func(other *word) bool { return other == w })
 		m.mayBoot(m.ruleset)
 	} else if m.tried = append(m.tried, w); len(m.tried) == 1 {
-		m.wayBack = m.lastGood(r)
+		m.wayBack = m.wordOf(r.Good)
 	}
 	// The timer runs before the change, and learns of the trial from its record.
 	defer func() {
@@ -368,11 +421,11 @@ func (m *model) carryOut(r *reconciler, w *word, request *config.Request, option
 	}
 }
 
-func (m *model) lastGood(r *reconciler) *word {
-	if r.Good == nil || r.Good.Disabled() {
+func (m *model) wordOf(revision *state.Revision) *word {
+	if revision == nil || revision.Disabled() {
 		return noGuard
 	}
-	return m.words[r.Good.Ruleset.Rules[0].Name]
+	return m.words[revision.Ruleset.Rules[0].Name]
 }
 
 func (m *model) saidForGood(r *reconciler, w *word) {
@@ -453,7 +506,7 @@ func (m *model) loseState() {
 func (m *model) reboot() {
 	m.logf("reboot")
 	m.endTrial()
-	m.now.Boot += "+"
+	m.now.Boot, m.session = m.now.Boot+"+", false
 	m.ruleset, m.inKernel, m.daemon, m.refuses, m.life, m.entitled = nil, noGuard, nil, false, 0, slices.Clone(m.entitledAtBoot)
 	clear(m.timers)
 	bootable := m.bootable
@@ -468,6 +521,7 @@ func (m *model) reboot() {
 // recover shows that nothing is held for ever: once all is well, the daemon enforces a new file.
 func (m *model) recover() {
 	m.apiDown, m.noPodRange, m.noNode, m.refuses, m.full, m.readOnly = false, false, false, false, false, false
+	m.listsDown, m.noServices, m.session = false, false, false
 	if m.now.Uptime += time.Hour; m.daemon == nil {
 		m.toggleDaemon()
 	}

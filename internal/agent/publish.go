@@ -24,6 +24,7 @@ type published struct {
 	reading  *members.Reading[*config.Request]
 
 	reloads, reloadFailures, repairs uint64
+	bans                             int
 }
 
 func (p *published) guards() bool { return p.enforced != nil && !p.enforced.Disabled() }
@@ -38,7 +39,7 @@ func (d *daemon) publish() {
 			Held: isHeld(d.file.err), OnTrial: d.onTrial(), Facts: d.in.Facts, Gaps: d.gaps(),
 		},
 		enforced: d.enforced, host: d.host, reading: d.reading,
-		reloads: d.reloads, reloadFailures: d.failures, repairs: d.repairs,
+		reloads: d.reloads, reloadFailures: d.failures, repairs: d.repairs, bans: d.bans.count,
 	}
 	var ruleset *policy.Ruleset
 	if d.enforced != nil {
@@ -107,6 +108,9 @@ func (d *daemon) gaps() (gaps []loader.Gap) {
 	}
 	if d.saveErr != nil {
 		gaps = append(gaps, loader.Gap{Name: gapNotSaved, Detail: d.saveErr.Error()})
+	}
+	if d.bans.trouble != nil {
+		gaps = append(gaps, loader.Gap{Name: gapBans, Detail: d.bans.trouble.Error()})
 	}
 	for _, gap := range d.in.Gaps {
 		gaps = append(gaps, loader.Gap(gap))

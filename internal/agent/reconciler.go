@@ -101,9 +101,9 @@ func (r *reconciler) open(timers *state.Trial) (err error) {
 			continue
 		}
 		if revision.Facts.Zones != nil {
-			r.in.Facts = withFeedsOf(revision.Facts, r.in.Facts)
+			r.in.Facts = withAnswersOf(revision.Facts, r.in.Facts)
 		}
-		r.in.Facts = withFeedsOf(r.in.Facts, revision.Facts)
+		r.in.Facts = withAnswersOf(r.in.Facts, revision.Facts)
 	}
 	return nil
 }
@@ -229,7 +229,7 @@ func (r *reconciler) refreshed(base *state.Revision) *state.Revision {
 		r.upkeep, r.parsedFor = attempt{}, base
 		r.parsed, r.upkeep.err = base.Reparse(r.overrides)
 	}
-	facts := withFeedsOf(r.in.Facts, base.Facts)
+	facts := withAnswersOf(r.in.Facts, base.Facts)
 	switch {
 	case r.parsedFor == base:
 		request = r.parsed
@@ -251,8 +251,11 @@ func (r *reconciler) refreshed(base *state.Revision) *state.Revision {
 	return next
 }
 
-// withFeedsOf adds the copies of feeds that the facts lack.
-func withFeedsOf(facts, other policy.Facts) policy.Facts {
+// withAnswersOf adds what the facts lack of the feeds and the Services, about which only some policies ask.
+func withAnswersOf(facts, other policy.Facts) policy.Facts {
+	if !facts.LoadBalancersKnown {
+		facts.LoadBalancers, facts.LoadBalancersKnown = other.LoadBalancers, other.LoadBalancersKnown
+	}
 	for key := range other.Feeds {
 		if facts.Feeds[key] == nil {
 			feeds := maps.Clone(other.Feeds)

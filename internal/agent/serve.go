@@ -1,12 +1,14 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
 
 	"portguard/internal/policy"
 	"portguard/internal/server"
+	"portguard/internal/state"
 )
 
 // keepServing starts a helper again whenever it fails, since none of them is a reason to stop enforcing.
@@ -83,14 +85,29 @@ func (d *daemon) ready() error {
 	return nil
 }
 
+// feedEntries goes by zone, since a URL can hold a secret.
+func feedEntries(enforced *state.Revision) map[string]int {
+	if enforced.Policy == nil {
+		return nil
+	}
+	entries := map[string]int{}
+	for name, zone := range enforced.Policy.Zones {
+		for _, feed := range zone.Feeds {
+			entries[name] += cmp.Or(enforced.Facts.Feeds[feed.Key()], &policy.FeedCopy{}).Entries
+		}
+	}
+	return entries
+}
+
 func (d *daemon) metrics() server.Reading {
 	now := d.published.Load()
 	reading := server.Reading{
 		Ready: now.Ready, InSync: now.InSync, Version: d.Version,
-		Reloads: now.reloads, ReloadFailures: now.reloadFailures, Repairs: now.repairs,
+		Reloads: now.reloads, ReloadFailures: now.reloadFailures, Repairs: now.repairs, Bans: now.bans,
 	}
 	if now.guards() {
 		reading.Ruleset, reading.Warnings = now.enforced.Ruleset, len(WarningsOn(now.host, now.enforced.Ruleset))
+		reading.FeedEntries = feedEntries(now.enforced)
 	}
 	if now.host != nil {
 		// Without the kernel's figures the scrape still shows the daemon's own, readiness among them.

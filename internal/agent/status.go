@@ -34,6 +34,8 @@ type Status struct {
 	Warnings  []policy.Problem `json:"warnings"`
 	// Hints says how the policy could be tighter.
 	Hints []string `json:"hints"`
+	// Banned counts the addresses and networks whose bans have not ended.
+	Banned int `json:"bans"`
 	loader.Status
 }
 
@@ -66,7 +68,24 @@ func (n Node) Status(ctx context.Context, source config.Source) (*Status, error)
 		status.Trial = &TrialStatus{int(math.Ceil(v.now().Until(v.Trial.Deadline).Seconds()))}
 	}
 	status.Gaps = append(status.Gaps, v.gaps(status.Daemon)...)
+	v.addBans(status)
 	return status, nil
+}
+
+// addBans leaves the gap to a daemon, which compares the bans one by one.
+func (v *view) addBans(status *Status) {
+	list, err := v.dir.ReadBans(v.wallClock(), nil)
+	switch status.Banned = len(list.Bans); {
+	case v.report != nil:
+		return
+	case list.Damaged:
+		err = errors.New(DamagedBans)
+	case status.Banned > 0 && v.found.Bans.Bare:
+		err = errors.New("a layer lacks the saved bans; run `portguard restore`")
+	}
+	if err != nil {
+		status.Gaps = append(status.Gaps, loader.Gap{Name: gapBans, Detail: err.Error()})
+	}
 }
 
 func (v *view) whyNotReady() string {

@@ -58,7 +58,7 @@ func (v *view) read(ctx context.Context) (err error) {
 		return err
 	}
 	if v.report != nil {
-		v.in.Facts = withFeedsOf(v.report.Facts, v.in.Facts)
+		v.in.Facts = withAnswersOf(v.report.Facts, v.in.Facts)
 	}
 	v.wanted = sync.OnceValues(v.readWanted)
 	if v.policy = v.enforced; v.policy == nil {

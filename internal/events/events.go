@@ -2,16 +2,12 @@
 package events
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"maps"
 	"net/netip"
 	"time"
 
 	"portguard/internal/agent"
-	"portguard/internal/host"
 	"portguard/internal/loader"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
@@ -23,8 +19,6 @@ const (
 	countInterval = time.Second
 	// drainTime lets the events of the packets that were counted last arrive.
 	drainTime = 200 * time.Millisecond
-	// newLinkInterval is the least time between two searches for a link that is not known.
-	newLinkInterval = 20 * time.Millisecond
 )
 
 // Packet is one dropped or audited packet.
@@ -40,6 +34,9 @@ type Packet struct {
 	SourcePort      uint16     `json:"sourcePort"`
 	Destination     netip.Addr `json:"destination"`
 	DestinationPort uint16     `json:"destinationPort"`
+	// OverRate is set if the rule allows the source, but not this often, and Rejected if it tells those whom it drops.
+	OverRate bool `json:"overRate,omitempty"`
+	Rejected bool `json:"rejected,omitempty"`
 }
 
 // LeftOut counts the packets since the last LeftOut for which there was no event.
@@ -70,7 +67,7 @@ func Follow(ctx context.Context, node agent.Node, source config.Source, sink Sin
 	if err != nil {
 		return err
 	}
-	f := &follower{stream: stream, sink: sink, names: names{ctx: streaming, node: node, source: source}}
+	f := &follower{stream: stream, sink: sink, names: names{ctx: streaming, guard: guard, node: node, source: source}}
 	if f.tally.counts, err = guard.Counts(); err != nil {
 		return err
 	}
@@ -119,11 +116,7 @@ func (f *follower) relay(ctx context.Context, duration time.Duration) error {
 				return errors.New("neither layer reports packets on this kernel; `portguard status` says why")
 			}
 			f.tally.accounted++
-			err := f.sink.Packet(Packet{
-				e.Time, e.Action, f.names.rule(e.Rule), e.Layer, f.names.link(e.InterfaceIndex), e.Protocol.String(),
-				e.Source.Addr(), e.Source.Port(), e.Destination.Addr(), e.Destination.Port(),
-			})
-			if err != nil {
+			if err := f.sink.Packet(f.names.describe(e)); err != nil {
 				return err
 			}
 		}
@@ -149,51 +142,4 @@ func (t *tally) leftOut() uint64 {
 	missed := max(t.counted, t.accounted) - t.accounted
 	t.accounted += missed
 	return missed
-}
-
-// names looks a number up again when it is new, but not for every packet of a flood.
-type names struct {
-	ctx    context.Context
-	node   agent.Node
-	source config.Source
-
-	rules               map[policy.RuleID]string
-	host                *host.Snapshot
-	rulesRead, hostRead time.Time
-	// sought holds the rules for which the policy has been read in vain.
-	sought map[policy.RuleID]bool
-}
-
-func (n *names) readRules() error {
-	if n.rules == nil {
-		n.rules, n.sought = (&policy.Ruleset{}).RuleNames(), map[policy.RuleID]bool{}
-	}
-	loaded, err := n.node.KernelPolicy(n.ctx, n.source)
-	n.rulesRead = time.Now()
-	if err == nil {
-		maps.Copy(n.rules, loaded.Ruleset.RuleNames())
-	}
-	return err
-}
-
-func (n *names) rule(id policy.RuleID) string {
-	if n.rules[id] == "" && (!n.sought[id] || time.Since(n.rulesRead) > countInterval) {
-		n.sought[id] = true
-		_ = n.readRules()
-	}
-	return cmp.Or(n.rules[id], fmt.Sprintf("#%016x", uint64(id)))
-}
-
-func (n *names) link(index int) string {
-	// Links are renamed, so even a known one is looked up again.
-	if age := time.Since(n.hostRead); age > countInterval || age > newLinkInterval && n.host.Interface(index) == nil {
-		if n.host, _ = host.Read(); n.host == nil {
-			n.host = &host.Snapshot{}
-		}
-		n.hostRead = time.Now()
-	}
-	if link := n.host.Interface(index); link != nil {
-		return link.Name
-	}
-	return fmt.Sprintf("#%d", index)
 }

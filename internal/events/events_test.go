@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
 
 	"portguard/internal/agent/agenttest"
 	"portguard/internal/events"
+	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
 )
@@ -75,4 +77,49 @@ func TestRulesThatComeLaterAreNamed(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestTheWholeHostsVerdictsAreNamed(t *testing.T) {
+	const text = `version: 1
+default: drop
+block: ["2001:db8:bad::/48"]
+rules:
+  - {name: ssh, ports: [ssh], allow: []}
+  - {name: slow, ports: [4000/udp], allow: [10.0.0.0/24], rate: 1/hour, action: reject}
+`
+	for layer, setting := range map[string]string{"both": "", "nftables": "fastPath: none"} {
+		t.Run(layer, func(t *testing.T) {
+			n := agenttest.NewParallel(t)
+			n.Apply(text + setting)
+			reader := follow(n)
+			shows := func(from *lab.Host, network, address, line string) {
+				t.Helper()
+				conn := labtest.Keep(t, func() (net.Conn, error) { return from.DialContext(t.Context(), network, address) })
+				labtest.Eventually(t, func() error {
+					if _, _ = conn.Write(make([]byte, 8)); !regexp.MustCompile("(?m)" + line + "$").MatchString(reader.Log()) {
+						return fmt.Errorf("no line matches %q", line)
+					}
+					return nil
+				})
+			}
+			shows(n.Outsider, "udp", "10.0.0.5:5000", `drop  udp .*:5000 on eth0 rule "\(default\)" \(\w+\)`)
+			shows(n.Outsider, "ip4:112", "10.0.0.5", `drop  ip-proto-112 203.0.113.9 > 10.0.0.5 on eth0 rule "\(default\)" \(\w+\)`)
+			shows(n.Outsider, "udp", "[fd00::5]:5000", `rule "\(blocked\)" \(\w+\)`)
+			shows(n.Outsider, "udp", "10.0.0.5:4000", `203.0.113.9.* rule "slow" \(\w+\), rejected`)
+			shows(n.Member, "udp", "10.0.0.5:4000", `10.0.0.6.* rule "slow" \(\w+\), over its rate`)
+			n.Expect(0, "Banned", "ban", "203.0.113.9")
+			shows(n.Outsider, "udp", "10.0.0.5:5000", `rule "\(banned\)" \(\w+\)`)
+
+			n.Expect(0, "limits to 1/hour, rejects", "status")
+			var counted []string
+			for _, rule := range n.Status().Rules {
+				if rule.Dropped > 0 {
+					counted = append(counted, rule.Name)
+				}
+			}
+			if got := strings.Join(counted, " "); got != "slow (default) (blocked) (banned)" {
+				t.Errorf("status counts drops under: %s", got)
+			}
+		})
+	}
 }

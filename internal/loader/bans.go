@@ -19,9 +19,11 @@ const BanSlack = 5 * time.Second
 // BanLayers says of the layers that hold a policy whether any has been given a ban, and whether any has not.
 type BanLayers struct{ Given, Bare bool }
 
-func (a *application) banLayers() BanLayers {
-	fast, table := a.before.fast.HoldsBans, a.before.table.HoldsBans
-	return BanLayers{Given: fast || table, Bare: a.tx != nil && !fast || a.hasTable && !table}
+func (a *application) banLayers() BanLayers { return a.before.banLayers(a.tx != nil, a.hasTable) }
+
+func (r *readings) banLayers(hasFastPath, hasTable bool) BanLayers {
+	fast, table := r.fast.HoldsBans, r.table.HoldsBans
+	return BanLayers{Given: fast || table, Bare: hasFastPath && !fast || hasTable && !table}
 }
 
 // CheckPrivilege returns ErrNoPrivilege to a process that could change no ban.

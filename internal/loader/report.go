@@ -29,6 +29,7 @@ type Status struct {
 	Digest string `json:"digest"`
 	// LoadedAt is when the fast path was given that Ruleset. It is zero if there is no fast path.
 	LoadedAt time.Time `json:"-"`
+	Bans     BanLayers `json:"-"`
 	// Fallback is the fallback that is really there.
 	Fallback   policy.Fallback   `json:"fallback"`
 	Interfaces []InterfaceStatus `json:"interfaces"`
@@ -56,6 +57,9 @@ type RuleStatus struct {
 	Name string      `json:"name"`
 	Mode policy.Mode `json:"mode"`
 	layer.Count
+	// Rate and Reject are the rule's. What they refuse counts as dropped.
+	Rate   string `json:"rate,omitempty"`
+	Reject bool   `json:"reject,omitempty"`
 }
 
 // Gap is an exception to the policy.

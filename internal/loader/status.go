@@ -112,7 +112,11 @@ func (r *readings) status(rs *policy.Ruleset, h *host.Snapshot, counts map[polic
 		return s
 	}
 	for _, rule := range rs.Counted() {
-		s.Rules = append(s.Rules, RuleStatus{Name: rule.Name, Mode: rule.Mode, Count: counts[rule.ID()]})
+		s.Rules = append(s.Rules, RuleStatus{Name: rule.Name, Mode: rule.Mode, Count: counts[rule.ID()], Rate: rule.Rate.String(), Reject: rule.Reject})
+	}
+	s.Bans = r.banLayers(r.fast.Present, r.table.Present)
+	if banned := counts[policy.IDOf(policy.BannedRule)]; s.Bans.Given || banned != (layer.Count{}) {
+		s.Rules = append(s.Rules, RuleStatus{Name: policy.BannedRule, Mode: rs.Mode, Count: banned})
 	}
 	s.Enforcing = s.Digest == rs.Digest() && len(s.Drift) == 0
 	if s.Present {

@@ -22,7 +22,10 @@ type Reading struct {
 	Reloads, ReloadFailures, Repairs uint64
 	// Warnings counts what `status` shows as such.
 	Warnings int
-	Version  string
+	Bans     int
+	// FeedEntries holds, for each zone with URLs or names, the entries of their last good copies.
+	FeedEntries map[string]int
+	Version     string
 }
 
 // maxScrapes bounds the work that clients can cause at once.
@@ -49,6 +52,11 @@ func (read collector) Collect(out chan<- prometheus.Metric) {
 	s.add("reload_failures_total", "Times that a policy could not be read or loaded.", float64(r.ReloadFailures))
 	s.add("repairs_total", "Times that damage to the guard was repaired.", float64(r.Repairs))
 	s.add("warnings", "Warnings about the policy in the kernel, which `portguard status` shows.", float64(r.Warnings))
+	s.add("bans", "Addresses and networks whose bans have not ended.", float64(r.Bans))
+	s.add("bans_limit", "Addresses and networks that can be banned at one time.", policy.MaxBans)
+	for zone, entries := range r.FeedEntries {
+		s.add("feed_entries", "Entries in the last good copies of each zone's URLs and names.", float64(entries), "zone", zone)
+	}
 	s.addCounts(r.Status)
 	s.addLayers(r.Status)
 	if r.Ruleset != nil {
@@ -79,7 +87,14 @@ func (s sink) addCounts(status loader.Status) {
 	for _, rule := range status.Rules {
 		dropped(rule.Name, rule.Dropped)
 		s.add("audited_packets_total", "Packets that passed only because their rule audits.", float64(rule.Audited), "rule", rule.Name)
-		s.add("rule_info", "Each rule that applies on this node, with its mode.", 1, "rule", rule.Name, "mode", string(rule.Mode))
+		labels := []string{"rule", rule.Name, "mode", string(rule.Mode)}
+		if rule.Rate != "" {
+			labels = append(labels, "rate", rule.Rate)
+		}
+		if rule.Reject {
+			labels = append(labels, "action", "reject")
+		}
+		s.add("rule_info", "Each rule that applies on this node, with its mode.", 1, labels...)
 	}
 	// A zero from a failed reading would look like a reset, and the next reading like a burst.
 	if status.Present || len(status.Rules) > 0 {

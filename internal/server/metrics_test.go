@@ -44,12 +44,13 @@ func fullReading(t *testing.T) server.Reading {
 		t.Fatal(err)
 	}
 	return server.Reading{
-		Ready: true, Ruleset: rs, Reloads: 3, ReloadFailures: 2, Repairs: 1, Version: "1.2.3",
+		Ready: true, Ruleset: rs, Reloads: 3, ReloadFailures: 2, Repairs: 1, Version: "1.2.3", Bans: 4, FeedEntries: map[string]int{"abusers": 9},
 		Status: loader.Status{
 			Present: true, Fallback: policy.Nftables, HiddenPorts: 7,
 			Interfaces: []loader.InterfaceStatus{{Name: "eth0", FastPath: policy.XDP}, {Name: "odd\xff", FastPath: policy.NoFastPath}},
 			Rules: []loader.RuleStatus{
 				{Name: "kubelet", Mode: policy.Enforce, Count: layer.Count{Dropped: 12}},
+				{Name: "ssh", Mode: policy.Enforce, Rate: "10/minute", Reject: true},
 				{Name: `a "b" \ é`, Mode: policy.Audit, Count: layer.Count{Audited: 5}},
 			},
 			Gaps:      []loader.Gap{{Name: "twice", Detail: "eth0"}, {Name: "twice", Detail: "eth1"}},
@@ -66,6 +67,10 @@ portguard_dropped_packets_total{rule="kubelet"} 12
 portguard_dropped_packets_total{rule="(hidden-ports)"} 7
 portguard_audited_packets_total{rule="a \"b\" \\ é"} 5
 portguard_rule_info{mode="enforce",rule="kubelet"} 1
+portguard_rule_info{action="reject",mode="enforce",rate="10/minute",rule="ssh"} 1
+portguard_bans 4
+portguard_bans_limit 250000
+portguard_feed_entries{zone="abusers"} 9
 portguard_build_info{version="1.2.3"} 1
 portguard_ready 1
 portguard_in_sync 0

@@ -24,6 +24,8 @@ type Revision struct {
 	Digest string `json:"digest"`
 	// Applied is when a command asked for it. It is zero if the daemon found it in its file.
 	Applied time.Time `json:"applied,omitzero"`
+	// Unanswered is what the Facts lacked, and for want of which the Ruleset drops less.
+	Unanswered Unanswered `json:"unanswered,omitzero"`
 	// Ruleset has no Zones while the request has no Policy.
 	Ruleset *policy.Ruleset `json:"-"`
 
@@ -40,7 +42,7 @@ func Resolve(request *config.Request, facts policy.Facts) (*Revision, error) {
 	}
 	revision := &Revision{Request: *request, Facts: facts, Ruleset: ruleset}
 	if !revision.Disabled() {
-		revision.Digest = ruleset.Digest()
+		revision.Digest, revision.Unanswered = ruleset.Digest(), unansweredIn(request.Policy, facts, ruleset)
 	}
 	return revision, nil
 }
