@@ -32,6 +32,7 @@ type fake struct {
 	ruleset  *policy.Ruleset
 	loadedAt time.Time
 	refuses  bool
+	digests map[*policy.Ruleset]string
 	// loading sees each ruleset just before the kernel takes it.
 	loading func(*policy.Ruleset)
 
@@ -92,18 +93,23 @@ func (f *fake) request(path string) (*config.Request, error) {
 	return config.Source{Path: path}.ReadWith(new(config.Cache), f.read)
 }
 
-func (f *fake) digest() string {
-	if f.ruleset == nil {
-		return ""
+func (f *fake) digest() string { return f.digestOf(f.ruleset) }
+
+func (f *fake) digestOf(rs *policy.Ruleset) string {
+	if f.digests == nil {
+		f.digests = map[*policy.Ruleset]string{nil: ""}
 	}
-	return f.ruleset.Digest()
+	if _, known := f.digests[rs]; !known {
+		f.digests[rs] = rs.Digest()
+	}
+	return f.digests[rs]
 }
 
 func (f *fake) Apply(rs *policy.Ruleset, _ *host.Snapshot) (loader.Result, error) {
 	if rs.Mode == policy.Disabled {
 		rs = nil
 	}
-	if rs == f.ruleset || rs != nil && rs.Digest() == f.digest() {
+	if f.digestOf(rs) == f.digest() {
 		return loader.Result{}, nil
 	}
 	if f.refuses {
@@ -119,7 +125,7 @@ func (f *fake) Apply(rs *policy.Ruleset, _ *host.Snapshot) (loader.Result, error
 func (f *fake) Status(rs *policy.Ruleset, _ *host.Snapshot) (loader.Status, error) {
 	return loader.Status{
 		Present: f.ruleset != nil, Digest: f.digest(), LoadedAt: f.loadedAt,
-		Enforcing: rs != nil && f.ruleset != nil && rs.Digest() == f.digest(),
+		Enforcing: rs != nil && f.digestOf(rs) == f.digest(),
 	}, nil
 }
 

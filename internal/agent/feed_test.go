@@ -103,3 +103,45 @@ func TestIncludedFilesAreFollowed(t *testing.T) {
 	labtest.Check(t, os.Remove(more))
 	n.AwaitGuards(portA)
 }
+
+const blocking = "zones:\n  abusers: {urls: [\"http://127.0.0.1:8080/abusers\"], refresh: 1s}\n"
+
+func TestSavedListsAreUsedByTrialsRollbacksAndRestores(t *testing.T) {
+	n := newNode(t)
+	list := publish(t, n)
+	list.Store(outsider4 + "\n" + outsider6 + "\n")
+	text := strings.Replace(withCluster, "zones:\n", blocking, 1) + "block: [abusers]\n"
+	n.Apply(text)
+	list.Store("")
+
+	try(n, text+"default: audit\n", "1h")
+	n.Guards(everyPort...)
+	try(n, withCluster, "1h")
+	n.Guards(portA)
+	n.Expect(0, "Rolled back", "rollback")
+	n.Guards(everyPort...)
+	n.Reboot()
+	n.Expect(0, "Restored", "restore", "--fallback", "none")
+	n.Guards(everyPort...)
+
+	n.Daemon(text)
+	try(n, withCluster, "1h")
+	n.Guards(portA)
+	n.Expect(0, "Rolled back", "rollback")
+	n.Guards(everyPort...)
+	try(n, text+"default: audit\n", "1h")
+	n.Expect(0, "Confirmed", "confirm")
+	n.Guards(everyPort...)
+}
+
+func TestTheDaemonHoldsABlockListThatHasNoCopy(t *testing.T) {
+	n := newNode(t)
+	list := publish(t, n)
+	n.Daemon(withCluster + "block: [" + outsider4 + ", \"" + outsider6 + "\"]\n")
+	n.Besiege(portB)
+	n.Write(n.Config, strings.Replace(withCluster, "zones:\n", blocking, 1)+"block: [abusers]\n")
+	awaitHeld(t, n, "`block` has no copy of http://127.0.0.1:8080/abusers")
+	list.Store(outsider4 + "\n" + outsider6 + "\n")
+	n.AwaitStatus(true, true, "")
+	n.Guards(everyPort...)
+}

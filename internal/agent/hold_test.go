@@ -163,6 +163,21 @@ func TestTheDaemonHoldsAnEditThatCutsSSH(t *testing.T) {
 	}
 }
 
+func TestTheDaemonHoldsADefaultOrABlockThatCutsSSH(t *testing.T) {
+	n := newNode(t)
+	labtest.Echo(t, n.Node.Namespace, "tcp", 22)
+	n.Daemon(guarding(portA))
+	ssh := dial(t, n.Outsider, n.Node.V4, 22)
+	for rule, more := range map[string]string{
+		"(blocked)": "block: [203.0.113.0/24]\n",
+		"(default)": "  - {name: ssh, ports: [ssh], allow: [any], to: [192.0.2.1]}\ndefault: drop\n",
+	} {
+		n.Write(n.Config, guarding(portA)+more)
+		awaitHeld(t, n, fmt.Sprintf("rule %q would cut the SSH connection from 203.0.113.9", rule))
+		labtest.Check(t, lab.Exchange(ssh, lab.Patience))
+	}
+}
+
 func TestCommandsCanBeRepeatedAndSayWhatChanged(t *testing.T) {
 	n := newNode(t)
 	twice := func(args ...string) {

@@ -172,6 +172,8 @@ func (m *model) judge(next *policy.Ruleset) {
 	for _, port := range modelPorts {
 		switch {
 		case !drops(m.ruleset, port) || drops(next, port) || goesBack:
+		case len(m.tried) > 0 && w == m.inFile && !slices.Contains(m.wayBack.closes, port):
+			// A daemon goes from a trial straight to its file, if that opens no more than the way back would.
 		case slices.Contains(w.closes, port) && !slices.Contains(m.forced, w):
 			m.failf("port %d opens, though %s closes it", port, w.name)
 		case !slices.ContainsFunc(m.entitled, said) && !follows:
@@ -191,12 +193,14 @@ func (m *model) judge(next *policy.Ruleset) {
 	if m.inKernel = w; !slices.ContainsFunc(m.tried, said) {
 		m.endTrial()
 		m.mayBoot(next)
+	} else if slices.Contains(m.wanted, w) {
+		m.mayBoot(next)
 	}
 }
 
 func (m *model) mayBoot(rs *policy.Ruleset) {
 	if m.bootable != nil {
-		m.bootable = append(m.bootable, (&fake{ruleset: rs}).digest())
+		m.bootable = append(m.bootable, m.digestOf(rs))
 	}
 }
 

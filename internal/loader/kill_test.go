@@ -3,15 +3,16 @@ package loader_test
 import (
 	"errors"
 	"fmt"
+	gonet "net"
 	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"portguard/internal/host"
 	"portguard/internal/lab"
@@ -82,6 +83,7 @@ func TestAKillAtAnyStepOpensNothingAndIsClearedUp(t *testing.T) {
 	changes := [][2]string{
 		{"fastPath: tc", "fastPath: tc"},
 		{"fastPath: xdp", "fastPath: xdp"},
+		{"fastPath: tc, fallback: none", "fastPath: tc, fallback: none"},
 		{"fastPath: tc, fallback: none", "fastPath: xdp, fallback: none"},
 		{"fastPath: none", "fastPath: tc, fallback: none"},
 		{"fastPath: xdp, fallback: none", "fastPath: none"},
@@ -91,12 +93,24 @@ func TestAKillAtAnyStepOpensNothingAndIsClearedUp(t *testing.T) {
 	}
 	for _, layers := range changes {
 		t.Run(layers[0]+" to "+layers[1], func(t *testing.T) {
-			killAtEachStep(t, policyText(layers[0], oldPort), policyText(layers[1], newPort), layers[0] == layers[1])
+			killAtEachStep(t, policyText(layers[0], oldPort), policyText(layers[1], newPort))
 		})
 	}
 }
 
-func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
+func TestAKillWhileAMemberMovesBesideALargeZone(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "large.txt")
+	labtest.Check(t, os.WriteFile(path, labtest.ZoneFile(10_000), 0o600))
+	text := func(reachOld, reachNew string) string {
+		return fmt.Sprintf(`{version: 1, zones: {large: {files: [%q]}}, rules: [{name: r, ports: [%d/udp], allow: [large, %s]},
+			{name: old, ports: [%d/udp], allow: [%s]}, {name: new, ports: [%d/udp], allow: [%s]}]}`,
+			path, keptPort, lab.Nodes4, oldPort, reachOld, newPort, reachNew)
+	}
+	const outsider, nobody = "203.0.113.9", "192.0.2.1"
+	killAtEachStep(t, text(nobody, outsider), text(outsider, nobody))
+}
+
+func killAtEachStep(t *testing.T, before, after string) {
 	net, bpffs := labtest.Topology(t), labtest.BPFFS(t)
 	node, port := net.Node.Namespace, netip.AddrPortFrom(net.Node.V4, keptPort)
 	labtest.Echo(t, node, "udp", keptPort, oldPort, newPort)
@@ -109,12 +123,59 @@ func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
 			t.Fatalf("after the next start: %+v, leftovers %v, error %v", status, leftovers, err)
 		}
 	}
-	dropped := func() uint64 {
-		counts, err := guard.Counts()
-		labtest.Check(t, err)
-		return counts[policy.IDOf("r")].Dropped
+	// A probe ends with an answer or with a drop that is counted, never with silence.
+	isOpen := func(port uint16) bool {
+		dropped := func() (sum uint64) {
+			counts, err := guard.Counts()
+			labtest.Check(t, err)
+			for _, count := range counts {
+				sum += count.Dropped
+			}
+			return sum
+		}
+		conn := labtest.Keep(t, func() (gonet.Conn, error) {
+			return net.Outsider.DialContext(t.Context(), "udp", netip.AddrPortFrom(net.Node.V4, port).String())
+		})
+		counted, answer := dropped(), make(chan error, 1)
+		go func() { answer <- lab.Exchange(conn, lab.Patience) }()
+		labtest.Eventually(t, func() error {
+			if len(answer) == 0 && dropped() == counted {
+				return fmt.Errorf("port %d neither answers nor counts a drop", port)
+			}
+			return nil
+		})
+		if len(answer) > 0 {
+			labtest.Check(t, <-answer)
+			return true
+		}
+		return false
 	}
+	isReady := func(text string) bool {
+		rs, compileErr := compile(text)
+		h, hostErr := lab.Get(node, host.Read)
+		labtest.Check(t, compileErr, hostErr)
+		status, err := guard.Status(rs, h)
+		labtest.Check(t, err)
+		return status.Enforcing
+	}
+	enforced := func() phase {
+		if isOpen(keptPort) {
+			t.Fatal("a port that both policies guard is open")
+		}
+		labtest.Check(t, net.Member.Reach("udp", port, lab.Patience))
+		switch oldOpen, newOpen := isOpen(oldPort), isOpen(newPort); {
+		case oldOpen && newOpen:
+			t.Fatal("neither policy is enforced")
+		case newOpen:
+			return oldPolicy
+		case oldOpen:
+			return newPolicy
+		}
+		return bothPolicies
+	}
+	oneLayer := strings.Contains(before, "fastPath: tc, fallback: none") && strings.Contains(after, "fastPath: tc, fallback: none")
 
+	reached := oldPolicy
 	for step := 0; ; step++ {
 		settle(before)
 		victim := exec.Command("/proc/self/exe", bpffs, strconv.Itoa(step), before, after)
@@ -129,29 +190,32 @@ func killAtEachStep(t *testing.T, before, after string, sameLayers bool) {
 			t.Fatalf("step %d: the change failed by itself", step)
 		}
 
-		counted := dropped()
-		labtest.Check(t, net.Outsider.Send(port))
-		labtest.Eventually(t, func() error {
-			if dropped() == counted {
-				return fmt.Errorf("step %d: no drop was counted", step)
-			}
-			return net.Member.Reach("udp", port, lab.Patience)
-		})
-		if sameLayers {
-			expectAPolicy(t, net)
+		now := enforced()
+		switch {
+		case now < reached:
+			t.Fatalf("step %d: %s, after an earlier step had %s", step, now, reached)
+		case now == bothPolicies && oneLayer:
+			t.Fatalf("step %d: one layer enforces %s", step, now)
+		case now != oldPolicy && isReady(before), now != newPolicy && isReady(after):
+			t.Fatalf("step %d: the kernel has %s, and reads back whole as another", step, now)
 		}
-		// The next start may want either policy.
+		reached = now
+
+		// The next start may want either policy, and gets just that.
 		settle([]string{after, before}[step%2])
+		if got, want := enforced(), []phase{newPolicy, oldPolicy}[step%2]; got != want {
+			t.Fatalf("step %d: the next start leaves %s, not %s", step, got, want)
+		}
 	}
 }
 
-// expectAPolicy checks that, of the two ports on which the policies differ, one at least is closed.
-func expectAPolicy(t *testing.T, net *lab.Topology) {
-	t.Helper()
-	isOpen := func(port uint16) bool {
-		return net.Outsider.Reach("udp", netip.AddrPortFrom(net.Node.V4, port), 50*time.Millisecond) == nil
-	}
-	if isOpen(oldPort) && isOpen(newPort) {
-		t.Fatal("neither policy is enforced")
-	}
-}
+// phase is how far a change has come. Both policies are enforced only between the switches of two layers.
+type phase int
+
+const (
+	oldPolicy phase = iota
+	bothPolicies
+	newPolicy
+)
+
+func (p phase) String() string { return []string{"the old policy", "both policies", "the new policy"}[p] }

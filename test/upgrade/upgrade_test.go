@@ -111,8 +111,12 @@ func TestUpgradingUnderTrafficLeaksAndLosesNothing(t *testing.T) {
 
 			labtest.Check(t, daemon.Stop(syscall.SIGTERM))
 			n.Binary = ""
-			n.Start("run").AwaitLog("msg=ready")
+			daemon = n.Start("run")
+			daemon.AwaitLog("msg=ready")
 			n.AwaitStatus(true, true, "")
+			if n.Metric("portguard_repairs_total") != 0 || strings.Contains(daemon.Log(), "repaired") {
+				t.Error("the upgrade counts as a repair")
+			}
 			sent, err := stop()
 			labtest.Check(t, err)
 
