@@ -122,6 +122,9 @@ func (a *app) printSummary(status *agent.Status) {
 	if status.Banned > 0 {
 		out.linef("Bans:      %d", status.Banned)
 	}
+	if len(status.OtherFirewalls) > 0 {
+		out.linef("Firewalls: %s may also drop what the policy allows", wording.Enumerate(status.OtherFirewalls, "and"))
+	}
 	if status.Conntrack != nil {
 		out.linef("Conntrack: %d of %d entries", status.Conntrack.Entries, status.Conntrack.Limit)
 	}

@@ -54,6 +54,22 @@ tests:
         exp_samples:
           - {labels: '{alertname="PortguardGap", instance="stale"}', value: 1}
 
+  - name: a list that stays stale, not a short outage; bans near their limit
+    interval: 1m
+    input_series:
+      - {series: 'portguard_gap{instance="stale", gap="feed"}', values: 1x40}
+      - {series: 'portguard_gap{instance="outage", gap="feed"}', values: _x20 1x20}
+      - {series: 'portguard_bans{instance="full"}', values: 240000x40}
+      - {series: 'portguard_bans_limit{instance="full"}', values: 250000x40}
+      - {series: 'portguard_bans{instance="some"}', values: 100000x40}
+      - {series: 'portguard_bans_limit{instance="some"}', values: 250000x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="PortguardFeedStale", instance="stale"}', value: 1}
+          - {labels: '{alertname="PortguardBansNearlyFull", instance="full"}', value: 1}
+
   - name: repeated failures and repairs, not single ones
     interval: 1m
     input_series:
@@ -107,6 +123,7 @@ tests:
     input_series:
       - {series: 'portguard_audited_packets_total{instance="a", rule="kubelet"}', values: 0+5x40}
       - {series: 'portguard_audited_packets_total{instance="a", rule="etcd"}', values: 0x30 900x10}
+      - {series: 'portguard_audited_packets_total{instance="a", rule="(blocked)"}', values: 0+5x40}
     alert_rule_test:
       - alertname: PortguardAuditedTraffic
         eval_time: 35m

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/nftables"
+
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/policy"
@@ -58,6 +60,20 @@ func TestStatusTakesTheDaemonsFlagsFromTheDaemon(t *testing.T) {
 	}
 	n.AwaitStatus(true, false, "differs", "--mode", "enforce")
 	n.AwaitStatus(true, false, "differs", "--config", n.Write(n.Path("other.yaml"), guarding(portB)))
+}
+
+func TestStatusNamesAnotherFirewall(t *testing.T) {
+	n := newNode(t)
+	if n.Apply(guarding(portA)); len(n.Status().OtherFirewalls) > 0 {
+		t.Errorf("got %q", n.Status().OtherFirewalls)
+	}
+	editTables(t, n, func(conn *nftables.Conn) {
+		conn.AddChain(&nftables.Chain{
+			Table: conn.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "firewalld"}), Name: "input", Type: nftables.ChainTypeFilter,
+			Hooknum: nftables.ChainHookInput, Priority: nftables.ChainPriorityFilter, Policy: new(nftables.ChainPolicyDrop),
+		})
+	})
+	n.Expect(0, "firewalld may also drop", "status")
 }
 
 func TestAPortThatIsTakenDoesNotStopTheGuard(t *testing.T) {

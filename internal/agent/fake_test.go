@@ -32,7 +32,7 @@ type fake struct {
 	ruleset  *policy.Ruleset
 	loadedAt time.Time
 	refuses  bool
-	digests map[*policy.Ruleset]string
+	digests  map[*policy.Ruleset]string
 	// loading sees each ruleset just before the kernel takes it.
 	loading func(*policy.Ruleset)
 

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"portguard/internal/inventory"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
@@ -36,6 +37,8 @@ type Status struct {
 	Hints []string `json:"hints"`
 	// Banned counts the addresses and networks whose bans have not ended.
 	Banned int `json:"bans"`
+	// OtherFirewalls names those that filter this host's input too, and may drop what the policy allows.
+	OtherFirewalls []string `json:"otherFirewalls"`
 	loader.Status
 }
 
@@ -69,6 +72,8 @@ func (n Node) Status(ctx context.Context, source config.Source) (*Status, error)
 	}
 	status.Gaps = append(status.Gaps, v.gaps(status.Daemon)...)
 	v.addBans(status)
+	others, _ := inventory.OtherFirewalls() // `scan` says what could not be read.
+	status.OtherFirewalls = append([]string{}, others...)
 	return status, nil
 }
 

@@ -218,4 +218,6 @@ const (
 	newPolicy
 )
 
-func (p phase) String() string { return []string{"the old policy", "both policies", "the new policy"}[p] }
+func (p phase) String() string {
+	return []string{"the old policy", "both policies", "the new policy"}[p]
+}

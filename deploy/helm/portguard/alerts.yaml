@@ -32,12 +32,26 @@ groups:
       # Left out: gaps that follow from the kernel's version or the operator's choice, and those with an alert of their own.
       - alert: PortguardGap
         expr: |-
-          portguard_gap{gap!~"clsact|cni-bypass|pod-bypass|local-pods|host-changes|replies|unlisted-address|disabled|trial|held|no-fast-path|no-fallback"} == 1
+          portguard_gap{gap!~"clsact|cni-bypass|pod-bypass|local-pods|host-changes|replies|unlisted-address|disabled|trial|held|feed|no-fast-path|no-fallback"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has the gap {{ $labels.gap }}."
           description: "A port may be open, or a member cut off. `portguard status` there says which, and why."
+      - alert: PortguardFeedStale
+        expr: portguard_gap{gap="feed"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "A list or a DNS name is not up to date on {{ $labels.instance }}."
+          description: "Its last good copy stays, if there is one. `portguard status` there names it, and the cause."
+      - alert: PortguardBansNearlyFull
+        expr: portguard_bans / portguard_bans_limit > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has little room for more bans."
+          description: "Past the limit, `portguard ban` fails. Shorten the bans, or put long lists under `block`."
       - alert: PortguardReloadsFailing
         expr: increase(portguard_reload_failures_total[15m]) > 2
         labels: {severity: warning}
@@ -69,8 +83,9 @@ groups:
         annotations:
           summary: "The connection-tracking table on {{ $labels.instance }} is nearly full."
           description: "The kernel drops new connections when it is full. Raise net.netfilter.nf_conntrack_max in /etc/sysctl.d, and list nf_conntrack in /etc/modules-load.d so that it holds after a reboot."
+      # Those who are blocked or banned are unwanted on purpose, so there is nobody to admit.
       - alert: PortguardAuditedTraffic
-        expr: rate(portguard_audited_packets_total[10m]) > 0
+        expr: rate(portguard_audited_packets_total{rule!="(blocked)", rule!="(banned)"}[10m]) > 0
         for: 30m
         labels: {severity: info}
         annotations:
