@@ -49,7 +49,8 @@ cluster-programs: $(HELM) kube-programs
 	$(PACK_IMAGE) -name localhost/workload:test -out $(CLUSTER_BUILT)/workload.tar $(CLUSTER_BUILT)/workload
 
 CLUSTER_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'KUBE_BIN=$(KUBE_BIN)' 'PORTGUARD_VM_CACHE=$(PORTGUARD_VM_CACHE)' \
-	'PORTGUARD_APT_SOURCES=$(PORTGUARD_APT_SOURCES)' $(GO) test -C test/cluster -tags cluster -v -built '$(CLUSTER_BUILT)' -helm '$(HELM)'
+	'PORTGUARD_APT_SOURCES=$(PORTGUARD_APT_SOURCES)' $(GO) test -C test/cluster -tags cluster -v -built '$(CLUSTER_BUILT)' -helm '$(HELM)' \
+	$(if $(HOLD),-hold)
 
 # RUN=helm, which CI runs, does without compiling metrics-server.
 test-cluster: cluster-programs $(if $(filter helm,$(RUN)),,$(CLUSTER_BUILT)/metrics-server) ## Run the image and the chart on a real kubelet, in a qemu guest (RUN=)
@@ -67,5 +68,5 @@ $(FLANNEL)/flanneld:
 	$(GO) build -C '$(FLANNEL)' -buildvcs=false -o install-conf ./cmd/install_conf
 	GOGC=400 $(GO) build -C '$(FLANNEL)' -buildvcs=false $(IN_HASTE) -o $@ .
 
-test-kubeadm: cluster-programs $(CLUSTER_BUILT)/metrics-server $(FLANNEL)/flanneld ## Run the chart on two guests, with kubeadm, Flannel and kube-proxy
-	$(CLUSTER_TEST) -timeout 3h -run '^TestKubeadm$$' -flannel '$(FLANNEL)'
+test-kubeadm: cluster-programs $(CLUSTER_BUILT)/metrics-server $(FLANNEL)/flanneld ## Run the chart on two guests, with kubeadm, Flannel and kube-proxy (DEFAULT_DENY=1)
+	$(CLUSTER_TEST) -timeout 3h -run '^TestKubeadm$$' -flannel '$(FLANNEL)' $(if $(DEFAULT_DENY),-default-deny)

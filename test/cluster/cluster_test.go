@@ -19,7 +19,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
@@ -32,8 +31,8 @@ var (
 	helmProgram = flag.String("helm", "helm", "the Helm program")
 )
 
-// patience bounds each wait, on an emulated machine that shares its cores.
-const patience = 10 * time.Minute
+// cheapKernel does without what is slow to emulate: retpolines, a clock in a device, and an interrupt for each of Go's short sleeps.
+const cheapKernel = "mitigations=off tsc=reliable highres=off norandmaps"
 
 type cluster struct {
 	// api and joiner are TestCluster's alone.
@@ -57,10 +56,9 @@ func startCluster(t *testing.T) *cluster {
 	c.api, err = controlplane.Start(t.Context(), c.control, controlplane.Options{Dir: t.TempDir(), Advertise: machine.Peer4, Controllers: true})
 	labtest.Check(t, err)
 	t.Cleanup(c.api.Stop)
-	c.env = []string{"KUBECONFIG=" + c.kubeconfig(t, "tester", "system:masters"), "HOME=" + t.TempDir()}
+	c.administer(t, c.kubeconfig(t, "tester", "system:masters"))
 
-	// Retpolines are slow to emulate.
-	guest := machine.Config{Kernel: machine.Linux612, MemoryMiB: 2048, CommandLine: "mitigations=off", Files: c.nodeFiles(t)}
+	guest := machine.Config{Kernel: machine.Linux612, CPUs: 1, MemoryMiB: 2048, CommandLine: cheapKernel, Files: c.nodeFiles(t)}
 	c.node = machine.BootServer(t, guest, c.control)
 	labtest.Check(t, c.control.Route(machine.PeerLink, machine.Guest4.String(), controlplane.ServiceCIDR))
 	c.node.Run(t, `systemctl start containerd
@@ -73,6 +71,12 @@ func startCluster(t *testing.T) *cluster {
 	c.kubectl(t, "create", "--filename=testdata/workloads.yaml")
 	c.kubectl(t, "wait", "--for=condition=Ready", "--timeout="+patience.String(), "pod/web", "pod/client")
 	return c
+}
+
+// administer gives kubectl and Helm their rights, and says how to do the same by hand.
+func (c *cluster) administer(t *testing.T, kubeconfig string) {
+	c.env = []string{"KUBECONFIG=" + kubeconfig, "HOME=" + t.TempDir(), "PATH=" + *built}
+	t.Logf("for kubectl, and ssh root@%s: KUBECONFIG=%s nsenter --net=%s", machine.Guest4, kubeconfig, c.control.Path())
 }
 
 // startKubelet also starts something on etcd's ports, since the real one runs outside the guest.
@@ -174,31 +178,5 @@ func (c *cluster) showTrouble(t *testing.T, nodes ...*machine.Server) {
 	for _, node := range nodes {
 		t.Log(node.Try(`journalctl --no-pager -n 40 -u kubelet -u 'kube-proxy@*' -u containerd -u 'portguard*'
 			tail -n 30 /var/log/pods/*portguard*/*/*.log || true`, nil))
-	}
-}
-
-// await ends the test unless check returns nil in time.
-func await(t *testing.T, what string, check func() error) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(time.Second) {
-		err := check()
-		if err == nil {
-			return
-		}
-		if time.Now().After(deadline) {
-			t.Fatalf("waiting until %s: %v", what, err)
-		}
-	}
-}
-
-// contains turns a command's result into a check that its output holds some texts.
-func contains(out string, err error) func(texts ...string) error {
-	return func(texts ...string) error {
-		for _, text := range texts {
-			if err == nil && !strings.Contains(out, text) {
-				return fmt.Errorf("no %q in:\n%s", text, out)
-			}
-		}
-		return err
 	}
 }

@@ -33,7 +33,7 @@ func newSwitch(t *testing.T) *lab.Namespace {
 }
 
 func newHost(t *testing.T, router *lab.Namespace, id machine.Identity, disk, files string) *machine.Host {
-	guest := machine.Config{Kernel: machine.Linux612, CPUs: 1, MemoryMiB: 2048, CommandLine: "mitigations=off", Files: files}
+	guest := machine.Config{Kernel: machine.Linux612, CPUs: 1, MemoryMiB: 2048, CommandLine: cheapKernel, Files: files}
 	return machine.NewHost(t, guest, router, id, disk)
 }
 
@@ -42,11 +42,12 @@ func checksum(t *testing.T, paths ...string) string {
 	return machine.Tool(t, "", "sh", append([]string{"-c", `find "$@" -type f | sort | xargs cat | cksum`, "-"}, paths...)...)
 }
 
-// nodeDisk returns the disk of a machine that has kubeadm, a kubelet and kube-proxy's image, and has joined no cluster.
+// nodeDisk returns the disk of a machine that has kubeadm, a kubelet and every image but portguard's, and has joined no cluster.
 func nodeDisk(t *testing.T) string {
 	const files = "testdata/kubeadm/node"
 	root := machine.RootImage(t)
-	recipe := []string{filepath.Base(filepath.Dir(root)), imageTag, checksum(t, files, containerdConfig, "workload")}
+	recipe := []string{filepath.Base(filepath.Dir(root)), imageTag, filepath.Base(*flannel),
+		checksum(t, files, containerdConfig, flannelCNI, "workload", "../../tools/etcd", "../../tools/metrics-server")}
 	return filepath.Join(machine.Cached(t, "kubeadm-node", recipe, func(dir string) {
 		tree := t.TempDir()
 		labtest.Check(t, os.CopyFS(tree, os.DirFS(files)))
@@ -59,8 +60,15 @@ func nodeDisk(t *testing.T) string {
 		machine.PowerOn(t, host)
 		host.Run(t, `mkdir -p /opt/cni /etc/kubernetes/manifests; ln -s /usr/lib/cni /opt/cni/bin
 			systemctl enable --now containerd`)
-		importImage(t, host.Server, filepath.Join(*built, "workload.tar"))
-		importImage(t, host.Server, packImage(t, kubeProgram("kube-proxy"), iptablesLayer(t, nil)...))
+		for _, image := range []string{
+			filepath.Join(*built, "workload.tar"),
+			packImage(t, kubeProgram("etcd")),
+			packImage(t, kubeProgram("kube-proxy"), iptablesLayer(t, nil)...),
+			packImage(t, filepath.Join(*built, "metrics-server")),
+			flannelImage(t),
+		} {
+			importImage(t, host.Server, image)
+		}
 		host.SaveDisk(t, filepath.Join(dir, "disk"))
 	}), "disk")
 }
@@ -89,9 +97,11 @@ func iptablesLayer(t *testing.T, files map[string]string) []string {
 	return []string{"-layer", layer}
 }
 
+const flannelCNI = "testdata/kubeadm/flannel-cni.sh"
+
 func flannelImage(t *testing.T) string {
 	return packImage(t, filepath.Join(*flannel, "flanneld"), iptablesLayer(t, map[string]string{
-		"flannel":              "testdata/kubeadm/flannel-cni.sh",
+		"flannel":              flannelCNI,
 		"usr/bin/install-conf": filepath.Join(*flannel, "install-conf"),
 	})...)
 }

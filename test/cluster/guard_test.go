@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"regexp"
 	"strings"
@@ -24,6 +25,8 @@ const (
 
 	// A second controller on the only node would be idle, and slow to emulate.
 	oneController = "--set=controller.replicas=1"
+	// withCheck is the chart's default, which install turns off to spare each change a pod.
+	withCheck = "--set=checkPolicy=true"
 )
 
 func (c *cluster) tryHelm(args ...string) (string, error) {
@@ -33,7 +36,7 @@ func (c *cluster) tryHelm(args ...string) (string, error) {
 // install installs the chart, or changes some values of the release, and waits for its pods.
 func (c *cluster) install(t *testing.T, values ...string) {
 	t.Helper()
-	_, err := c.tryHelm(append([]string{"upgrade", "--install", "--reuse-values", "portguard", chart}, values...)...)
+	_, err := c.tryHelm(append([]string{"upgrade", "--install", "--reuse-values", "portguard", chart, "--set=checkPolicy=false"}, values...)...)
 	labtest.Check(t, err)
 	c.awaitRollout(t)
 }
@@ -62,11 +65,14 @@ func (c *cluster) status(t *testing.T) status {
 
 func (c *cluster) statusOf(t *testing.T, pod string) (s status) {
 	t.Helper()
-	// The exit status is 1 for a policy that is not in sync, and kubectl then adds a line.
-	out, err := c.tryKubectl("exec", pod, inSystem, "--", "portguard", "status", "--output=json")
-	if json.NewDecoder(strings.NewReader(out[max(0, strings.Index(out, "{\n")):])).Decode(&s) != nil {
-		t.Fatal(out, err)
-	}
+	await(t, "the pod gives its status", func() error {
+		// The exit status is 1 for a policy that is not in sync, and kubectl then adds a line.
+		out, err := c.tryKubectl("exec", pod, inSystem, "--", "portguard", "status", "--output=json")
+		if json.NewDecoder(strings.NewReader(out[max(0, strings.Index(out, "{\n")):])).Decode(&s) != nil {
+			return errors.Join(err, errors.New(out))
+		}
+		return nil
+	})
 	return s
 }
 
@@ -101,16 +107,20 @@ func awaitBootUnit(t *testing.T, node *machine.Server) {
 // checkEnforcing checks that the kubelet is closed, and that both layers are there and count.
 func (c *cluster) checkEnforcing(t *testing.T) {
 	t.Helper()
-	labtest.Check(t, c.closed())
-	s := c.status(t)
-	fast := false
-	for _, link := range s.Interfaces {
-		fast = fast || link.Name == "eth0" && link.FastPath == policy.TC
-	}
-	if !s.Ready || !s.InSync || !fast || s.Fallback != policy.Nftables || s.rule(kubeletRule).Dropped == 0 || s.gap("boot-unit") != "" {
-		t.Fatalf("the status is %+v", s)
-	}
-	t.Logf("gaps: %+v", s.Gaps)
+	await(t, "both layers enforce", func() error {
+		if err := c.closed(); err != nil {
+			return err
+		}
+		s := c.status(t)
+		fast := false
+		for _, link := range s.Interfaces {
+			fast = fast || link.Name == "eth0" && link.FastPath == policy.TC
+		}
+		if !s.Ready || !s.InSync || !fast || s.Fallback != policy.Nftables || s.rule(kubeletRule).Dropped == 0 || s.gap("boot-unit") != "" {
+			return fmt.Errorf("the status is %+v", s)
+		}
+		return nil
+	})
 }
 
 // traces lists all on the node that could be portguard's. systemd and runc load cgroup programs of their own.
@@ -125,12 +135,12 @@ const traces = `bpftool prog | grep -E '^[0-9]+: (sched_cls|xdp)' || true
 func (c *cluster) awaitClean(t *testing.T) {
 	t.Helper()
 	await(t, "the node is clean", func() error {
-		if left := c.node.Run(t, traces); left != "" {
-			return fmt.Errorf("it holds:\n%s", left)
+		// bpftool fails on a map that goes while it lists them.
+		if left, err := c.node.Try(traces, nil); err != nil || left != "" {
+			return errors.Join(err, fmt.Errorf("it holds:\n%s", left))
 		}
-		return nil
+		return readsPodsOverBoth(c.outsider)
 	})
-	labtest.Check(t, readsPodsOverBoth(c.outsider))
 }
 
 // awaitGone waits until the API holds nothing of portguard's either.

@@ -16,26 +16,13 @@ import (
 	"portguard/internal/lab/labtest"
 )
 
-type step struct {
-	name string
-	run  func(*testing.T)
-}
-
-// inOrder stops at the first failure, since each step starts from where the last one ended.
-func inOrder(t *testing.T, steps ...step) {
-	for _, s := range steps {
-		if !t.Run(s.name, s.run) {
-			return
-		}
-	}
-}
-
 // Each way to install starts from a clean node and leaves one, so RUN= can pick it alone.
 func TestCluster(t *testing.T) {
 	c := startCluster(t)
-	labtest.Check(t, readsPodsOverBoth(c.outsider), allOpen(c.outsider, etcdPorts...))
+	await(t, "the outsider gets in", func() error { return errors.Join(readsPodsOverBoth(c.outsider), allOpen(c.outsider, etcdPorts...)) })
 	inOrder(t,
 		step{"helm", c.testHelm},
+		step{"changes", c.testChanges},
 		step{"metrics-server", c.testMetricsServer},
 		step{"least-privilege", c.testLeastPrivilege},
 		step{"upgrade", c.testUpgrade},
@@ -45,11 +32,20 @@ func TestCluster(t *testing.T) {
 	)
 }
 
+// CI runs this part, so whatever must answer in it is asked until it does.
 func (c *cluster) testHelm(t *testing.T) {
 	inOrder(t,
 		step{"audit", c.testAudit},
+		step{"a broken policy", c.testBrokenPolicy},
 		step{"enforce", c.testEnforce},
 		step{"nothing breaks", c.testNothingBreaks},
+		step{"uninstall", c.uninstall},
+	)
+}
+
+func (c *cluster) testChanges(t *testing.T) {
+	c.install(t, oneController)
+	inOrder(t,
 		step{"new rules", c.testNewRules},
 		step{"rollout", c.testRollout},
 		step{"ipvs", c.testIPVS},
@@ -60,9 +56,21 @@ func (c *cluster) testHelm(t *testing.T) {
 
 func (c *cluster) testAudit(t *testing.T) {
 	c.install(t, oneController, "--set=policy.mode=audit")
-	labtest.Check(t, readsPodsOverBoth(c.outsider))
+	await(t, "the outsider still gets in", func() error { return readsPodsOverBoth(c.outsider) })
 	if rule := c.status(t).rule(kubeletRule); rule.Audited == 0 || rule.Dropped != 0 {
 		t.Errorf("the rule is %+v", rule)
+	}
+}
+
+func (c *cluster) testBrokenPolicy(t *testing.T) {
+	out, err := c.tryHelm("upgrade", "--reuse-values", "portguard", chart, withCheck,
+		`--set-json=policy.rules=[{"name": "web", "ports": [8080], "allow": ["ndoes"]}]`)
+	if err == nil {
+		t.Fatal("the upgrade succeeded")
+	}
+	labtest.Check(t, contains(out, nil)(`unknown zone "ndoes"`))
+	if policy := c.kubectl(t, "get", "configmap/portguard", inSystem, "--output=yaml"); strings.Contains(policy, "ndoes") {
+		t.Errorf("the nodes were given:\n%s", policy)
 	}
 }
 
@@ -82,10 +90,11 @@ func (c *cluster) withNoRestart(t *testing.T, values string, effect func() error
 }
 
 func (c *cluster) testEnforce(t *testing.T) {
-	c.withNoRestart(t, "--set=policy.mode=enforce", c.closed)
+	c.withNoRestart(t, "--set=policy.mode=enforce,checkPolicy=true", c.closed)
 	c.checkEnforcing(t)
 	// The values are now the defaults.
-	labtest.Check(t, dropped(c.outsider, nodePort(10250)), allDropped(c.outsider, etcdPorts...), allOpen(c.control, nodePort(2379), nodePort(2380)))
+	labtest.Check(t, allDropped(c.outsider, overBoth(controlID, 10250, 2379, 2380)...))
+	await(t, "a member reaches etcd", func() error { return allOpen(c.control, nodePort(2379), nodePort(2380)) })
 	awaitBootUnit(t, c.node)
 	c.awaitPublication(t, daemonSet)
 }
@@ -102,18 +111,15 @@ func (c *cluster) testNothingBreaks(t *testing.T) {
 	defer listener.Close()
 	go func() { _ = http.Serve(listener, http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})) }()
 
-	_, healthErr := get(c.outsider, nodePort(10256), "/healthz")
-	for what, err := range map[string]error{
-		"localhost reads /pods":   contains(c.node.Try("curl -sS http://127.0.0.1:10255/pods", nil))("PodList"),
-		"a pod reads /pods":       c.podGets("http://" + kubelet4.String() + "/pods"),
-		"a pod connects out":      c.podGets("http://203.0.113.9/"),
-		"kubectl logs":            contains(c.tryKubectl("logs", "web"))("serving"),
-		"a public NodePort":       contains(get(c.outsider, nodePort(30080), "/"))("hello from a pod"),
-		"an outside health check": healthErr,
+	for what, check := range map[string]func() error{
+		"localhost reads /pods":   func() error { return contains(c.node.Try("curl -sS http://127.0.0.1:10255/pods", nil))("PodList") },
+		"a pod reads /pods":       func() error { return c.podGets("http://" + kubelet4.String() + "/pods") },
+		"a pod connects out":      func() error { return c.podGets("http://203.0.113.9/") },
+		"kubectl logs works":      func() error { return contains(c.tryKubectl("logs", "web"))("serving") },
+		"a NodePort is public":    func() error { return contains(get(c.outsider, nodePort(30080), "/"))("hello from a pod") },
+		"kube-proxy's check, too": func() error { return contains(get(c.outsider, nodePort(10256), "/healthz"))("lastUpdated") },
 	} {
-		if err != nil {
-			t.Errorf("%s: %v", what, err)
-		}
+		await(t, what, check)
 	}
 }
 
@@ -226,7 +232,7 @@ func (c *cluster) testUninstallWithANodeDown(t *testing.T) {
 func (c *cluster) uninstall(t *testing.T) {
 	t.Helper()
 	_, err := c.tryHelm("uninstall", "portguard")
-	labtest.Check(t, err, readsPods(c.outsider, kubelet4))
+	labtest.Check(t, err, allOpen(c.outsider, kubelet4))
 	c.awaitGone(t)
 }
 

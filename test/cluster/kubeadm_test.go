@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"net/netip"
 	"os"
@@ -19,6 +20,11 @@ import (
 	"portguard/test/vm/machine"
 )
 
+var defaultDeny = flag.Bool("default-deny", false, "run TestKubeadm under the manual's default-deny policy")
+
+// unnamedPort is one that no rule names, and on which nothing listens.
+const unnamedPort = 4000
+
 // startUpTaint is on each node from the moment that it registers.
 const startUpTaint = "example.com/unguarded"
 
@@ -30,34 +36,47 @@ type kubeadmCluster struct {
 	cluster
 	controlPlane, worker *machine.Host
 	servers              *servers
+	// rules are those of the manual's recipes that are in force.
+	rules []any
 }
 
 func TestKubeadm(t *testing.T) {
 	k := startKubeadm(t)
-	const interval = 100 * time.Millisecond
-	inOrder(t, step{"first install", k.testFirstInstall})
-	if t.Failed() {
+	const interval = 500 * time.Millisecond
+	if !inOrder(t, step{"first install", k.testFirstInstall}) {
 		return
 	}
-	stopOnControl := k.keepOut(t, interval, overBoth(controlID, 10250, 10255, 2379, 2380)...)
+	stopOnControl := k.keepOut(t, interval, private(controlID, 2379, 2380)...)
 	stopOnWorker := func() {}
-	inOrder(t,
+	finished := inOrder(t,
 		step{"flannel", k.testFlannel},
 		step{"join", func(join *testing.T) {
 			k.testJoin(join)
-			stopOnWorker = k.keepOut(t, interval, overBoth(workerID, 10250, 10255)...)
+			stopOnWorker = k.keepOut(t, interval, private(workerID)...)
 		}},
 		step{"traffic", k.testTraffic},
 		step{"metrics-server", k.testMetricsServer},
 		step{"pods and etcd", k.testPodsAndEtcd},
 		step{"recipe", k.testRecipe},
 		step{"cold start", k.testColdStart},
+		step{"move to a NodeGuardPolicy", k.testMoveToPolicyObject},
+		step{"a good change", k.testGoodChange},
+		step{"a bad change", k.testBadChange},
+		step{"kubectl portguard", k.testPlugin},
 	)
 	stopOnControl()
 	stopOnWorker()
-	if !t.Failed() {
-		t.Run("uninstall", k.testUninstall)
+	if finished {
+		inOrder(t, step{"uninstall", k.testUninstall})
 	}
+}
+
+// private returns the ports of a node that the outsider must never reach.
+func private(id machine.Identity, ports ...uint16) []netip.AddrPort {
+	if *defaultDeny {
+		ports = append(ports, unnamedPort)
+	}
+	return overBoth(id, append(ports, 10250, 10255)...)
 }
 
 // startKubeadm returns a cluster of one node that has no CNI yet, and a worker that has not joined.
@@ -80,12 +99,12 @@ func startKubeadm(t *testing.T) *kubeadmCluster {
 	machine.PowerOn(t, k.controlPlane, k.worker)
 	k.node = k.controlPlane.Server
 	t.Cleanup(func() { k.showTrouble(t, k.controlPlane.Server, k.worker.Server) })
-	importImage(t, k.node, packImage(t, kubeProgram("etcd")))
 
 	const kubeadmInit = "kubeadm init --config /etc/kubeadm/init.yaml --skip-phases preflight,wait-control-plane,"
 	k.node.Run(t, "systemctl enable kubelet; "+kubeadmInit+"upload-config,upload-certs,mark-control-plane,bootstrap-token,kubelet-finalize,addon,show-join-command")
+	k.node.Run(t, "systemctl enable --now api-server.socket")
 	k.servers = moveServers(t, k.node, k.control)
-	k.env = []string{"KUBECONFIG=" + filepath.Join(k.servers.dir, "super-admin.conf"), "HOME=" + t.TempDir()}
+	k.administer(t, filepath.Join(k.servers.dir, "super-admin.conf"))
 	k.startAPI(t)
 	k.node.Run(t, kubeadmInit+"certs,kubeconfig,etcd,control-plane,kubelet-start,kubelet-finalize,addon/coredns,show-join-command")
 	importImage(t, k.node, filepath.Join(*built, "portguard.tar"))
@@ -95,7 +114,7 @@ func startKubeadm(t *testing.T) *kubeadmCluster {
 func (k *kubeadmCluster) startAPI(t *testing.T) {
 	await(t, "etcd listens", func() error { return connect(k.control, nodePort(2379), silence) })
 	await(t, "the API server is ready", func() error {
-		k.servers.keepRunning("kube-apiserver")
+		k.servers.keepRunning("etcd", "kube-apiserver")
 		return contains(k.tryKubectl("get", "--raw=/readyz"))("ok")
 	})
 	k.servers.keepRunning(serverNames...)
@@ -132,16 +151,21 @@ func (k *kubeadmCluster) answersUDP(t *testing.T, to netip.AddrPort) bool {
 
 // The only node has no CNI, and carries the taint that only a guarded node loses.
 func (k *kubeadmCluster) testFirstInstall(t *testing.T) {
-	private, vxlan := overBoth(controlID, 10250, 10255, 2379, 2380), nodePort(8472)
+	listening, vxlan := overBoth(controlID, 10250, 10255, 2379, 2380), nodePort(8472)
 	labtest.Check(t,
 		contains(k.tryKubectl("get", "node", "control", "--output=jsonpath={.spec.taints}"))(startUpTaint, "not-ready"),
-		allOpen(k.outsider, private...))
+		allOpen(k.outsider, listening...),
+		allRefused(k.outsider, overBoth(controlID, unnamedPort)...))
 	if !k.answersUDP(t, vxlan) {
 		t.Fatal("the outsider cannot reach the overlay's port even with no guard")
 	}
-	k.install(t, "--set=policy.profiles={kubernetes,flannel},node.liftTaint="+startUpTaint)
+	values := []string{withCheck, "--set=policy.profiles={kubernetes,flannel},node.liftTaint=" + startUpTaint}
+	if *defaultDeny {
+		values = append(values, k.addRecipe(t, "Deny by default"))
+	}
+	k.install(t, values...)
 	k.awaitGuarded(t, k.controlPlane)
-	labtest.Check(t, allDropped(k.outsider, private...))
+	labtest.Check(t, allDropped(k.outsider, private(controlID, 2379, 2380)...))
 	if k.answersUDP(t, vxlan) {
 		t.Error("the outsider reaches the overlay's port")
 	}
@@ -149,7 +173,6 @@ func (k *kubeadmCluster) testFirstInstall(t *testing.T) {
 
 // Flannel's own manifest is used, with our image, and with no probes to kill what is only slow.
 func (k *kubeadmCluster) testFlannel(t *testing.T) {
-	importImage(t, k.node, flannelImage(t))
 	manifest := read(t, filepath.Join(*flannel, "Documentation/kube-flannel.yml"))
 	manifest = regexp.MustCompile(`image: .*`).ReplaceAllString(manifest, "image: localhost/flanneld:"+imageTag)
 	manifest = regexp.MustCompile(`(?m)^ {8}livenessProbe:\n( {10}.*\n)+`).ReplaceAllString(manifest, "")
@@ -167,19 +190,15 @@ func (k *kubeadmCluster) awaitOverlay(t *testing.T, host *machine.Host) {
 }
 
 // Until it has joined, the worker is as much a stranger to the control plane as the outsider is.
+// It finds the cluster through that node's port 6443.
 func (k *kubeadmCluster) testJoin(t *testing.T) {
 	reachesKubelet := func() error {
 		_, err := k.worker.Try("curl -sS --connect-timeout 5 -o /dev/null http://"+kubelet4.String()+"/healthz -o /dev/null http://"+kubelet6.String()+"/healthz --fail-early", nil)
 		return err
 	}
 	labtest.Check(t, contains(fmt.Sprint(reachesKubelet()), nil)("(28)"))
-	for _, target := range overBoth(workerID, 10250, 10255) {
-		if err := connect(k.outsider, target, patience); !errors.Is(err, syscall.ECONNREFUSED) {
-			t.Fatalf("with no guard and no kubelet on %s, the outsider got %v", target, err)
-		}
-	}
+	labtest.Check(t, allRefused(k.outsider, private(workerID)...))
 	importImage(t, k.worker.Server, filepath.Join(*built, "portguard.tar"))
-	importImage(t, k.worker.Server, flannelImage(t))
 	k.worker.Run(t, "systemctl enable kubelet; kubeadm join --config /etc/kubeadm/join.yaml --skip-phases preflight")
 	await(t, "the worker is let in", reachesKubelet)
 	k.awaitGuarded(t, k.worker)
@@ -197,10 +216,6 @@ func (k *kubeadmCluster) testColdStart(t *testing.T) {
 		host.Run(t, "systemctl is-active portguard-boot")
 		k.awaitOverlay(t, host)
 		pod := k.guardOn(t, host.Name)
-		await(t, "the guard's pod runs again", func() error {
-			_, err := k.tryKubectl("exec", pod, inSystem, "--", "portguard", "status")
-			return err
-		})
 		k.awaitPublication(t, pod)
 		if gap := k.statusOf(t, pod).gap("boot-unit"); gap != "" {
 			t.Error(gap)

@@ -5,6 +5,8 @@ package cluster
 import (
 	"errors"
 	"fmt"
+	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -12,13 +14,29 @@ import (
 	"testing"
 	"time"
 
+	"sigs.k8s.io/yaml"
+
 	"portguard/internal/lab/labtest"
+	"portguard/test/vm/machine"
 )
 
 func (k *kubeadmCluster) testTraffic(t *testing.T) {
 	k.kubectl(t, "apply", "--validate=false", "--filename=testdata/kubeadm/workloads.yaml")
 	k.kubectl(t, "wait", "--for=condition=Ready", "--timeout="+patience.String(), "pod/web", "pod/client")
 	await(t, "all traffic flows", k.checkTraffic)
+
+	listener := labtest.Keep(t, func() (net.Listener, error) { return k.outsider.Listen(":80") })
+	go func() { _ = http.Serve(listener, http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})) }()
+	labtest.Check(t, k.podGets("http://203.0.113.9/"), allOpen(k.outsider, nodePort(6443)))
+	for _, id := range []machine.Identity{controlID, workerID} {
+		labtest.Check(t,
+			contains(get(k.outsider, netip.AddrPortFrom(id.V4, 10256), "/healthz"))("lastUpdated"),
+			allOpen(k.outsider, overBoth(id, 22)...),
+			allRefused(k.control, netip.AddrPortFrom(id.V4, unnamedPort)))
+		if !*defaultDeny {
+			labtest.Check(t, allRefused(k.outsider, overBoth(id, unnamedPort)...))
+		}
+	}
 }
 
 // checkTraffic tries what crosses the overlay. The pod web is on the control plane's node, and client on the worker.
@@ -38,7 +56,6 @@ func (k *kubeadmCluster) checkTraffic() error {
 }
 
 func (k *kubeadmCluster) testMetricsServer(t *testing.T) {
-	importImage(t, k.worker.Server, packImage(t, filepath.Join(*built, "metrics-server")))
 	k.kubectl(t, "apply", "--validate=false", "--filename=testdata/kubeadm/metrics-server.yaml")
 	k.awaitMetrics(t)
 }
@@ -86,17 +103,26 @@ func (k *kubeadmCluster) testPodsAndEtcd(t *testing.T) {
 	k.changePolicy(t, "--set=policy.kubernetes.guardPods=true", func() error { return k.podFinds("client", "silent", etcd...) })
 }
 
-// recipe returns a file with the values that follow a heading in the manual. Our Prometheus is in the namespace default.
-func recipe(t *testing.T, heading string) string {
-	_, section, _ := strings.Cut(read(t, "../../docs/kubernetes.md"), "\n### "+heading+"\n")
-	_, values, found := strings.Cut(section, "```yaml\n")
+// addRecipe returns Helm's option for the values that follow a heading in the manual.
+// Helm replaces a list whole, so they hold the rules of the earlier recipes too. Our Prometheus is in the namespace default.
+func (k *kubeadmCluster) addRecipe(t *testing.T, heading string) string {
+	_, section, _ := strings.Cut(read(t, "../../docs/kubernetes.md"), "# "+heading+"\n")
+	_, text, found := strings.Cut(section, "```yaml\n")
 	if !found {
 		t.Fatalf("the manual has no values under %q", heading)
 	}
-	values, _, _ = strings.Cut(values, "```")
-	values = strings.ReplaceAll(values, "name=monitoring", "name=default")
-	path := filepath.Join(t.TempDir(), "values.yaml")
-	labtest.Check(t, os.WriteFile(path, []byte(values), 0o600))
+	text, _, _ = strings.Cut(text, "```")
+	var values map[string]map[string]any
+	labtest.Check(t, yaml.Unmarshal([]byte(strings.ReplaceAll(text, "name=monitoring", "name=default")), &values))
+	k.rules = append(k.rules, values["policy"]["rules"].([]any)...)
+	values["policy"]["rules"] = k.rules
+	return "--values=" + yamlFile(t, values)
+}
+
+func yamlFile(t *testing.T, value any) string {
+	text, err := yaml.Marshal(value)
+	path := filepath.Join(t.TempDir(), "file.yaml")
+	labtest.Check(t, err, os.WriteFile(path, text, 0o600))
 	return path
 }
 
@@ -110,8 +136,8 @@ func (k *kubeadmCluster) testRecipe(t *testing.T) {
 	}
 	labtest.Check(t, workerFinds("open"), k.podFinds("client", "open", kubelets...), k.podFinds("web", "open", kubelets...))
 
-	k.changePolicy(t, "--values="+recipe(t, "Keep workers from etcd"), func() error { return workerFinds("silent") })
-	k.changePolicy(t, "--values="+recipe(t, "Keep pods from the kubelet"), func() error {
+	k.changePolicy(t, k.addRecipe(t, "Keep workers from etcd"), func() error { return workerFinds("silent") })
+	k.changePolicy(t, k.addRecipe(t, "Keep pods from the kubelet"), func() error {
 		return errors.Join(k.podFinds("client", "silent", kubelets...), k.podFinds("web", "silent", kubelets...))
 	})
 	k.awaitMetrics(t)

@@ -89,6 +89,16 @@ func allOpen(from *lab.Namespace, targets ...netip.AddrPort) error {
 	return each(targets, func(to netip.AddrPort) error { return connect(from, to, lab.Patience) })
 }
 
+// allRefused returns nil if each target, on which nothing listens, is reached.
+func allRefused(from *lab.Namespace, targets ...netip.AddrPort) error {
+	return each(targets, func(to netip.AddrPort) error {
+		if err := connect(from, to, lab.Patience); !errors.Is(err, syscall.ECONNREFUSED) {
+			return errors.Join(fmt.Errorf("%s did not refuse", to), err)
+		}
+		return nil
+	})
+}
+
 func allDropped(from *lab.Namespace, targets ...netip.AddrPort) error {
 	return each(targets, func(to netip.AddrPort) error { return dropped(from, to) })
 }

@@ -22,6 +22,7 @@ var serverNames = []string{"kube-apiserver", "kube-controller-manager", "kube-sc
 
 // servers runs those three beside the guests, with the certificates and flags that kubeadm gave them.
 // Emulated on a busy host, the API server misses its own start-up deadlines, and exits.
+// An emulated etcd falls behind, so it holds only the Nodes and ConfigMaps. One more, here, holds the rest.
 type servers struct {
 	// owner is the test that they last for.
 	owner   *testing.T
@@ -59,16 +60,23 @@ func (s *servers) keepRunning(names ...string) {
 				continue
 			}
 		}
-		var pod corev1.Pod
-		manifest := strings.ReplaceAll(read(t, filepath.Join(s.dir, "manifests", name+".yaml")), "/etc/kubernetes", s.dir)
-		labtest.Check(t, yaml.Unmarshal([]byte(manifest), &pod))
-		cmd := exec.Command(kubeProgram(name), pod.Spec.Containers[0].Command[1:]...)
+		cmd := exec.Command(kubeProgram(name), s.flags(name)...)
 		log := labtest.Keep(t, func() (*os.File, error) {
 			return os.OpenFile(filepath.Join(s.dir, "log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
 		})
 		cmd.Stdout, cmd.Stderr = log, log
 		s.running[name] = labtest.Start(t, s.router, cmd)
 	}
+}
+
+func (s *servers) flags(name string) []string {
+	if name == "etcd" {
+		return []string{"--data-dir=" + filepath.Join(s.dir, "etcd"), "--unsafe-no-fsync", "--log-level=error"}
+	}
+	var pod corev1.Pod
+	manifest := strings.ReplaceAll(read(s.owner, filepath.Join(s.dir, "manifests", name+".yaml")), "/etc/kubernetes", s.dir)
+	labtest.Check(s.owner, yaml.Unmarshal([]byte(manifest), &pod))
+	return pod.Spec.Containers[0].Command[1:]
 }
 
 func (s *servers) stop() {

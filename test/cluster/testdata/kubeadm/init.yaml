@@ -6,7 +6,7 @@ localAPIEndpoint: {advertiseAddress: 10.0.0.5}
 patches: {directory: /etc/kubeadm/patches}
 nodeRegistration:
   imagePullPolicy: Never
-  kubeletExtraArgs: [{name: node-ip, value: "10.0.0.5,fd00::5"}]
+  kubeletExtraArgs: [{name: node-ip, value: "10.0.0.5,fd00::5"}, {name: housekeeping-interval, value: 25s}]
   taints:
     - {key: node-role.kubernetes.io/control-plane, effect: NoSchedule}
     - {key: example.com/unguarded, effect: NoSchedule}
@@ -35,7 +35,8 @@ etcd:
 apiServer:
   extraArgs:
     - {name: advertise-address, value: 10.0.0.6}
-    - {name: etcd-servers, value: "https://10.0.0.5:2379"}
+    - {name: etcd-servers, value: "http://127.0.0.1:2379"}
+    - {name: etcd-servers-overrides, value: "/nodes#https://10.0.0.5:2379,/configmaps#https://10.0.0.5:2379"}
     - {name: etcd-readycheck-timeout, value: 30s}
     - {name: etcd-healthcheck-timeout, value: 30s}
 controllerManager:
