@@ -2,6 +2,7 @@ package feed
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -79,6 +80,10 @@ func TestABadAnswerKeepsTheLastGoodCopy(t *testing.T) {
 	}
 	usual := fetchTime
 	for want, bad := range map[string]http.HandlerFunc{
+		"list is empty; if": says(""),
+		"larger than the": func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Content-Length", fmt.Sprint(config.MaxZoneFileBytes+1))
+		},
 		"answers 404":           http.NotFound,
 		"is empty":              says("# nothing\n"),
 		"web page":              says("<html>192.0.2.9</html>"),
@@ -134,6 +139,9 @@ func TestAListThatHasNotChangedIsNotSentAgain(t *testing.T) {
 	}
 }
 
+// Two of the ways to answer badly are no code on the wire.
+const silent, truncated dnsmessage.RCode = 14, 15
+
 // serveDNS answers every name with the addresses of the question's type, or with the code for that type.
 func serveDNS(t *testing.T, addresses string, codes map[dnsmessage.Type]dnsmessage.RCode) *net.Resolver {
 	socket := labtest.Keep(t, func() (net.PacketConn, error) { return net.ListenPacket("udp", "127.0.0.1:0") })
@@ -154,17 +162,25 @@ func serveDNS(t *testing.T, addresses string, codes map[dnsmessage.Type]dnsmessa
 					m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AAAAResource{AAAA: ip.As16()}})
 				}
 			}
-			answer, _ := m.Pack()
-			_, _ = socket.WriteTo(answer, from)
+			if m.Truncated = m.RCode == truncated; m.Truncated {
+				m.RCode = dnsmessage.RCodeSuccess
+			}
+			if answer, _ := m.Pack(); m.RCode != silent {
+				_, _ = socket.WriteTo(answer, from)
+			}
 		}
 	}()
-	return &net.Resolver{PreferGo: true, StrictErrors: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+	return &net.Resolver{PreferGo: true, StrictErrors: true, Dial: func(_ context.Context, network, _ string) (net.Conn, error) {
+		if network != "udp" {
+			return nil, errors.New("the server takes no TCP")
+		}
 		return net.Dial("udp", socket.LocalAddr().String())
 	}}
 }
 
 func TestANameIsFollowedAndAFailureKeepsItsAddresses(t *testing.T) {
 	p, known := policyWith(t, "names: [backup.test.]"), policy.Facts{}
+	usual := fetchTime
 	type codes = map[dnsmessage.Type]dnsmessage.RCode
 	const first = "192.0.2.1/32 192.0.2.3/32 2001:db8::1/128"
 	for _, step := range []struct {
@@ -172,11 +188,19 @@ func TestANameIsFollowedAndAFailureKeepsItsAddresses(t *testing.T) {
 		codes     codes
 		want, gap string
 	}{
+		{"", codes{dnsmessage.TypeA: dnsmessage.RCodeRefused, dnsmessage.TypeAAAA: dnsmessage.RCodeRefused}, "", "has never been fetched"},
 		{"192.0.2.1 192.0.2.3 2001:db8::1", nil, first, "[]"},
 		{"", codes{dnsmessage.TypeA: dnsmessage.RCodeNameError, dnsmessage.TypeAAAA: dnsmessage.RCodeNameError}, first, "no such host"},
 		{"192.0.2.9", codes{dnsmessage.TypeAAAA: dnsmessage.RCodeServerFailure}, first, "keeps its last good copy"},
+		{"", nil, first, "no such host"},
+		{"192.0.2.9", codes{dnsmessage.TypeA: truncated, dnsmessage.TypeAAAA: truncated}, first, "keeps its last good copy"},
+		{"192.0.2.9 2001:db8::9", codes{dnsmessage.TypeA: truncated}, first, "keeps its last good copy"},
+		{"192.0.2.9", codes{dnsmessage.TypeAAAA: silent}, first, "keeps its last good copy"},
 		{"192.0.2.9", nil, "192.0.2.9/32", "[]"},
 	} {
+		if fetchTime = usual; step.codes[dnsmessage.TypeAAAA] == silent {
+			fetchTime = 200 * time.Millisecond
+		}
 		if admitted, gaps := ask(t, &Supplier{Resolver: serveDNS(t, step.addresses, step.codes)}, p, &known); admitted != step.want || !strings.Contains(gaps, step.gap) {
 			t.Errorf("%+v: got %s, %s", step, admitted, gaps)
 		}

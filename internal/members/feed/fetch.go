@@ -58,10 +58,27 @@ func (s *Supplier) resolve(ctx context.Context, name string, good *policy.FeedCo
 		b.AddAddr(address.Unmap().WithZone(""))
 	}
 	fetched := &policy.FeedCopy{Members: b.Set(), Entries: len(addresses)}
-	if good != nil && good.Members.Equal(fetched.Members) {
+	if good == nil {
+		return fetched, nil
+	} else if good.Members.Equal(fetched.Members) {
 		return good, nil
 	}
+	// StrictErrors lets some failures of one query pass, such as a truncated answer that TCP cannot complete.
+	for family, network := range map[addrset.Family]string{addrset.IPv4: "ip4", addrset.IPv6: "ip6"} {
+		if len(good.Members.RangesOf(family)) > 0 && len(fetched.Members.RangesOf(family)) == 0 {
+			if _, err := resolver.LookupNetIP(ctx, network, name); !saysNone(err) {
+				return nil, cmp.Or(err, errors.New("the answer lacks one IP version, which the name still has"))
+			}
+		}
+	}
 	return fetched, nil
+}
+
+// saysNone reports whether DNS, or else /etc/hosts, has answered that there is no such address.
+func saysNone(err error) bool {
+	failure, ofDNS := errors.AsType[*net.DNSError](err)
+	_, ofHosts := errors.AsType[*net.AddrError](err)
+	return ofDNS && failure.IsNotFound || ofHosts
 }
 
 func (s *Supplier) download(ctx context.Context, feed policy.Feed, good *policy.FeedCopy) (*policy.FeedCopy, error) {

@@ -21,6 +21,10 @@ func FuzzParse(f *testing.F) {
 	f.Add(`{"version": 1, "mode": "disabled", "healthChecks": [{"name": "a", "url": "https://[::1]:1/"}]}`, "\xff\xfe1\x00")
 	f.Add(v1+"kubernetes: {enabled: true, loadBalancers: true}\ndefault: {allow: nodes, mode: audit}\nblock: [a, '::/2']\naddresses: 192.0.2.0/30\nzones: {a: {files: f}}\n"+
 		"rules: [{name: a, ports: [ping, 68/udp], allow: any, rate: 1/s, to: 192.0.2.1, onNodes: a}, {name: b, ports: [1-99/udp, ip-proto-1], allow: a, via: 'e*', action: reject}]", "10.0.0.0/8")
+	f.Add(v1+"default: drop\nblock: b\nkubernetes: {nodePorts: 20000-20009}\n"+
+		"zones: {a: {urls: 'https://u:p@a.test/l?k=1', query: '.a[]', refresh: 6h, description: d}, b: {names: b.test, zones: [a, c]}, c: {files: f, query: .a}}\n"+
+		"rules: [{name: a, ports: [ssh, dns/udp, nodeports], allow: a, rate: 10/minute, description: d}]", `{"a": ["192.0.2.1"]}`)
+	f.Add(v1+"include: more.yaml\ndefault: audit", "zones: {a: 10.0.0.0/8}\nblock: 192.0.2.1\nrules: [{name: a, ports: https, allow: a}]")
 	for _, profile := range config.Profiles() {
 		f.Add(string(profile.Text)+"zones: {nodes: 10.0.0.0/24, pods: 10.244.0.0/16}", "")
 	}

@@ -53,7 +53,7 @@ func (l *List) add(w word) bool {
 		return false
 	}
 	if l.feed != nil {
-		if entry, err := parseEntry(w.text); err == nil && entry.widerThan(l.feed.Widest()) {
+		if entry, err := parseEntry(w.text); err == nil && (entry.widerThan(l.feed.Widest()) || entry.looksCutShort()) {
 			l.TooWide = append(l.TooWide, w.text)
 			return true
 		}
@@ -68,6 +68,8 @@ var (
 	netmask      = regexp.MustCompile(`^255\.\d+\.\d+\.\d+$`)
 	// A semicolon starts a comment only after a space: spreadsheets put it between fields.
 	comment = regexp.MustCompile(`#|(^|\s);`)
+	// openCell matches a row of CSV whose last cell goes on in the next line.
+	openCell = regexp.MustCompile(`^([^"#]|"[^"]*")*[,;\t]"([^"]|"")*$`)
 	// Spaces separate entries, unless they stand around the slash of a CIDR or the dash of a range.
 	token = regexp.MustCompile(`[^\s\p{Z},;"\x{feff}\x{200b}]+?(?:[\s\p{Z}]*[/\-\x{2013}][\s\p{Z}]*[[:xdigit:]:.]+)?(?:[\s\p{Z},;"\x{feff}\x{200b}]|$)`)
 )
@@ -76,22 +78,34 @@ var (
 func (l *List) parseLines(text string) {
 	l.builder = builderFor(text)
 	at := policy.Position{File: l.path}
+	const mostHeadings = 5 // A spreadsheet may have a title above its header.
 	var header word
+	headings := 0
+	var quoted policy.Position // where the cell starts that has not ended yet
 	for line := range strings.Lines(text) {
 		at.Line++
+		if quoted.Line > 0 {
+			if strings.Count(line, `"`)%2 == 1 {
+				quoted.Line = 0
+			}
+			continue
+		}
 		words := wordsOf(line, at)
-		if len(words) == 0 {
+		switch {
+		case len(words) == 0:
 			continue
-		}
-		if first := words[0]; l.Entries == 0 && header.text == "" && isHeading(first.text) && !holdsAddress(words) {
-			header = first
-			continue
-		}
-		if !l.addLine(words, header.text != "") {
+		case l.Entries == 0 && headings < mostHeadings && isHeading(words[0].text) && !holdsAddress(words):
+			header, headings = cmp.Or(header, words[0]), headings+1
+		case !l.addLine(words, header.text != ""):
 			return
 		}
+		if header.text != "" && strings.Count(line, `"`)%2 == 1 && openCell.MatchString(line) {
+			quoted = words[0].at
+		}
 	}
-	if l.Entries == 0 && header.text != "" {
+	if quoted.Line > 0 {
+		l.Failf(quoted, "a quoted cell in this row never ends: close it with a quote")
+	} else if l.Entries == 0 && l.Failures == 0 && header.text != "" {
 		l.Failf(header.at, "there is no address below %s: list some, or start that line with #", wording.Quote(header.text))
 	}
 }
@@ -127,6 +141,9 @@ func holdsAddress(words []word) bool {
 func (l *List) addLine(words []word, hasHeader bool) bool {
 	for i, w := range words {
 		switch {
+		case i == 0 && len(words) > 1 && !addressStart.MatchString(w.text) && !looksLikeAddress(w.text) && holdsAddress(words):
+			l.Failf(w.at, "the line starts with %s: put the addresses first, as in a table's first column", wording.Quote(w.text))
+			return !l.Exhausted()
 		case i > 0 && netmask.MatchString(w.text):
 			l.Failf(w.at, "%s is a netmask: write a prefix length, as in 192.0.2.0/24", w.text)
 		case i > 0 && !addressStart.MatchString(w.text):
@@ -158,6 +175,11 @@ func builderFor(text string) addrset.Builder {
 		b.Grow(family, min(lines[family], MaxPrefixes))
 	}
 	return b
+}
+
+// looksCutShort picks what is left of 192.0.2.1/32 when an answer of no stated length ends a byte early.
+func (e addressEntry) looksCutShort() bool {
+	return e.prefix != e.prefix.Masked() && e.widerThan(policy.Feed{}.Widest())
 }
 
 // widerThan reports whether the entry has more addresses than a prefix of its family's length.

@@ -28,6 +28,8 @@ func TestListsAreReadAsProvidersPublishThem(t *testing.T) {
 		"notes":                {"192.0.2.0/24 office, since 2024-01-02 12:30\n2001:db8::/32  aa:bb:cc:dd:ee:ff\n", ""},
 		"a geofeed":            {"192.0.2.0/24,NZ,,,\r\n2001:db8::/32,NZ,NZ-AUK,\"Auckland, NZ\",\r\n", ""},
 		"a header":             {"\ufeffNetwork,Name,Gateway\n\"192.0.2.0/24\",office,10.0.0.1\n,,\n2001:db8::/32,lab,\n", ""},
+		"rows above a header":  {"sep=;\nOur networks\n\nNetwork;Site\n192.0.2.0/24;a\n2001:db8::/32;b\n", ""},
+		"a cell of two lines":  {"Network,Note\n192.0.2.0/24,\"a \"\"rack\"\" #2, once\n10.0.0.0/8\"\n2001:db8::/32,19\" rack\n", ""},
 		"a European sheet":     {"Netz;Ort\n192.0.2.0/24;Köln\n2001:db8::/32;Bonn\n", ""},
 		"several on a line":    {"192.0.2.0/25 192.0.2.128/26,192.0.2.192/26;2001:db8::/32 # all\n", ""},
 		"spaces in an entry":   {"192.0.2.0 - 192.0.2.255 - the office\n2001:db8:: / 32\n", ""},
@@ -58,7 +60,8 @@ func TestAListThatCouldBeMisreadIsRefusedOnce(t *testing.T) {
 		{"192.0.2.1, 192.0.2.300\n", "", `bad address "192.0.2.300"`},
 		{"backup.example.org\n192.0.2.1\n", "", `bad address "backup.example.org"`},
 		{"Not Found\n", "", "no address below"},
-		{"office,192.0.2.1\n", "", `bad address "office"`},
+		{"office,192.0.2.1\n", "", "put the addresses first"},
+		{"Network,Note\n192.0.2.1,\"open\n192.0.2.2,b\n", "", "list:2:1: a quoted cell"},
 	} {
 		if _, err := parseList(c.text, c.query); err == nil || !strings.Contains(err.Error(), c.want) || strings.Contains(err.Error(), "\n") {
 			t.Errorf("%q with %q: want %q, got %v", c.text, c.query, c.want, err)
@@ -80,7 +83,15 @@ func TestAFetchedListCannotOpenAPortToTheWorld(t *testing.T) {
 	}
 }
 
+func TestABlockListThatEndsAByteEarlyBlocksNoEighthOfTheInternet(t *testing.T) {
+	list := config.ParseFetched("l", []byte("224.0.0.0/3\n192.0.2.7/24\n198.51.100.1/3"), policy.Feed{OnlyBlocks: true})
+	if got := policytest.PrefixText(list.Members); got != "192.0.2.0/24 224.0.0.0/3" {
+		t.Errorf("got %s", got)
+	}
+}
+
 func FuzzParseFetched(f *testing.F) {
+	f.Add("sep=,\nNetwork,Note\n\"192.0.2.1\",\"a\n10.0.0.1\"\n", "")
 	f.Add("a,b\n192.0.2.0/24;x ; y\n2001:db8:: - 2001:db8::9", "")
 	f.Add(providersJSON, ".prefixes[].ip_prefix")
 	f.Fuzz(func(t *testing.T, text, query string) {
