@@ -119,9 +119,7 @@ func (a *app) probeChecks(options probeOptions) ([]probe.Check, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--as: %w", err)
 	}
-	for _, rule := range unsure {
-		a.warnf("the rule %q is not checked, as it may allow only some of %q; give --as a narrower zone or an address", rule, options.as)
-	}
+	a.warnEach(unsure)
 	if len(checks) == 0 {
 		return nil, errors.New("the policy has no TCP port to check; name some with --port")
 	}

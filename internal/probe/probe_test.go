@@ -101,16 +101,34 @@ rules:
 		"":            "[{1 a closed} {2 b closed} {3 c closed}] []",
 		"nodes":       "[{1 a allowed} {2 b allowed} {3 c closed}] []",
 		"pods":        "[{1 a allowed} {2 b closed} {3 c closed}] []",
-		"cluster":     "[{1 a allowed} {3 c closed}] [b]",
+		"cluster":     "[{1 a allowed} {3 c closed}] [the rule \"b\" is not checked]",
 		"10.244.1.7":  "[{1 a allowed} {2 b closed} {3 c closed}] []",
 		"203.0.113.9": "[{1 a closed} {2 b closed} {3 c closed}] []",
 	} {
 		checks, unsure, err := Checks(rs, as)
+		for i := range unsure {
+			unsure[i], _, _ = strings.Cut(unsure[i], ",")
+		}
 		if diff := cmp.Diff(want, fmt.Sprint(checks, unsure)); diff != "" || err != nil {
 			t.Errorf("as %q: %v (-want +got):\n%s", as, err, diff)
 		}
 	}
 	if _, _, err := Checks(rs, "node"); err == nil || !strings.Contains(err.Error(), `"nodes"`) {
 		t.Errorf("an unknown zone gave %v", err)
+	}
+}
+
+func TestChecksOfAWholeHost(t *testing.T) {
+	rs := policytest.Compile(t, `{version: 1, default: {allow: [10.0.0.0/24]}, block: [10.0.0.9], rules: [
+		{name: ssh, ports: [ssh], allow: [any]}, {name: web, ports: [https], allow: [any], to: [192.0.2.80]}]}`)
+	for as, want := range map[string]Want{"": WantClosed, "10.0.0.6": WantAllowed, "10.0.0.9": WantClosed} {
+		checks, unsure, err := Checks(rs, as)
+		wants := map[uint16]Want{}
+		for _, check := range checks {
+			wants[check.Port] = check.Want
+		}
+		if err != nil || len(checks) > 100 || wants[5432] != want || wants[22] != "" || wants[443] != "" || !strings.Contains(fmt.Sprint(unsure), "to 192.0.2.80") {
+			t.Errorf("as %q: got %v, %q, %v", as, checks, unsure, err)
+		}
 	}
 }
