@@ -83,3 +83,40 @@ func TestEveryPortOfTheKubernetesProfileIsPrivate(t *testing.T) {
 		}
 	}
 }
+
+func TestScanOfAWholeHost(t *testing.T) {
+	const ssh = "{name: ssh, ports: [ssh], allow: [any]}"
+	const db = "rules: [{name: db, ports: [5432], allow: [10.0.0.0/24]}]"
+	for _, c := range []struct {
+		listener   inventory.Listener
+		keys, want string
+	}{
+		{heldBy(5433, "postgres"), db, "[postgresql  anyone [] true]"},
+		{forwarded(15432, "172.17.0.2:5432"), db, "[postgresql  anyone [] true]"},
+		{forwarded(5432, "172.17.0.2:80", "192.0.2.80/32"), db, "[postgresql  anyone [] true]addresses: [192.0.2.80]"},
+		{forwarded(5432, "172.17.0.2:80", "192.0.2.80/32"), db + ", addresses: [192.0.2.80]", "[postgresql db zones [] false]"},
+		{forwarded(81, "172.17.0.2:81", "192.0.2.80/32"), db + ", addresses: [192.0.2.9]", "[  anyone [] false]addresses: [192.0.2.9, 192.0.2.80]"},
+		{forwarded(81, "172.17.0.2:81", "192.0.2.80/32"), "default: drop, rules: [" + ssh + "]", "[  anyone [] true]addresses: [192.0.2.80]"},
+		{heldBy(6379, ""), "default: drop, rules: [" + ssh + "]", "[redis (default) localhost [] false]"},
+		{heldBy(6379, ""), "default: audit", "[redis (default) anyone [] true]"},
+		{overUDP(heldBy(68, "")), "default: drop, rules: [" + ssh + "]", "[dhcp (essential) anyone [] false]"},
+		{
+			heldBy(6379, ""), "rules: [{name: a, ports: [redis], via: [wan], allow: []}]",
+			"[redis  interfaces [lan docker0 vpn] false redis a localhost [wan] false]",
+		},
+		{
+			heldBy(6379, ""), "rules: [{name: a, ports: [redis], to: [203.0.113.5], allow: []}]",
+			"[redis  anyone [] true redis a localhost [] false]",
+		},
+	} {
+		rs := compile(t, c.keys)
+		ports := Scan(server(c.listener), rs)
+		var got []string
+		for _, p := range ports {
+			got = append(got, fmt.Sprintf("%s %s %s %v %t", p.Service, p.Rule, p.Reach, p.Via, p.Exposed))
+		}
+		if got := fmt.Sprint(got) + AddressesLine(ports, rs); got != c.want {
+			t.Errorf("%s under %s:\ngot  %s\nwant %s", c.listener.Ports, c.keys, got, c.want)
+		}
+	}
+}
