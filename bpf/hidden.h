@@ -25,7 +25,8 @@ __noinline int group_refuses(__u32 first, const struct ip_set_mask *sets,
 	return false;
 }
 
-__noinline int any_rule_refuses(const struct ip_set_mask *sets, const struct packet *packet)
+static __always_inline bool any_rule_refuses(const struct ip_set_mask *sets,
+					     const struct packet *packet)
 {
 #pragma unroll
 	for (__u32 first = 0; first < MAX_RULES; first += RULES_PER_GROUP) {

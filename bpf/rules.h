@@ -78,28 +78,34 @@ static __always_inline bool overlap(volatile const struct ip_set_mask *a,
 	return common != 0;
 }
 
+__noinline int allows_here(const struct rule *rule, const struct ip_set_mask *sets,
+			   const struct packet *packet)
+{
+	if (!rule)
+		return false;
+	const struct interface *interface = packet ? interface_of(packet) : NULL;
+	if (!interface || !sets)
+		return false;
+	__u64 common = 0, if_genuine = (__u64)packet->forged - 1;
+	__u64 if_for_upper = -(__u64)packet->for_upper;
+#pragma unroll
+	for (int i = 0; i < IP_SET_MASK_WORDS; i++) {
+		common |= rule->allowed.words[i] & sets->words[i] &
+			  (settings.sets_with_via.words[i] | if_genuine) &
+			  (interface->here.maybe.sets.words[i] |
+			   (interface->here_or_above.maybe.sets.words[i] & if_for_upper));
+		barrier_var(common); // or clang loads every word first, and spills them
+	}
+	return common != 0;
+}
+
 // Whether a rule allows one of the IP sets, on the packet's interface.
 static __always_inline bool allows(const struct rule *rule, const struct ip_set_mask *sets,
 				   const struct packet *packet)
 {
-	if (!sets)
+	if (!sets || !overlap(&rule->allowed, sets))
 		return false;
-	if (!overlap(&rule->allowed, sets))
-		return false;
-	if (!settings.uses_via)
-		return !packet->forged;
-
-	struct ip_set_mask common;
-	__u64 if_genuine = (__u64)packet->forged - 1;
-#pragma unroll
-	for (int i = 0; i < IP_SET_MASK_WORDS; i++)
-		common.words[i] = rule->allowed.words[i] & sets->words[i] &
-				  (settings.sets_with_via.words[i] | if_genuine);
-	const struct interface *interface = interface_of(packet);
-	if (!interface)
-		return false;
-	return overlap(&common, &interface->here.maybe.sets) ||
-	       (packet->for_upper && overlap(&common, &interface->here_or_above.maybe.sets));
+	return settings.uses_via ? allows_here(rule, sets, packet) : !packet->forged;
 }
 
 // Like allows, but first finds out whether a member is forged.

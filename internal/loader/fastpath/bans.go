@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -41,6 +43,9 @@ func keyOfBan(prefix netip.Prefix) bpfPrefix {
 func (p *Path) ChangeBans(change layer.BanChange) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if !allPinned(p.dir, []string{currentDir}) && !p.hasNext() {
+		return nil
+	}
 	kinds, err := p.persistentMap(bpfMapBanKinds)
 	if kinds == nil {
 		return err
@@ -98,39 +103,79 @@ func (p *Path) changeBansOf(kind bpfBanKind, change layer.BanChange) error {
 	return err
 }
 
-func clearEnded(m *ebpf.Map) error {
-	held, err := entriesOf[bpfPrefix, bpfBan](m)
-	now := uint64(time.Since(bootTime()))
-	for key, value := range held {
-		if value.EndsNs <= now {
-			err = errors.Join(err, m.Delete(key))
+// eachBan reads in batches, since a system call for each of so many takes most of a second.
+func eachBan(m *ebpf.Map, visit func(key bpfPrefix, end time.Time)) error {
+	const batchSize = 4096
+	keys, values, boot := make([]bpfPrefix, batchSize), make([]bpfBan, batchSize), bootTime()
+	for cursor := new(ebpf.MapBatchCursor); ; {
+		count, err := m.BatchLookup(cursor, keys, values, nil)
+		for i, value := range values[:count] {
+			var end time.Time
+			if value.EndsNs != never {
+				end = boot.Add(time.Duration(value.EndsNs))
+			}
+			visit(keys[i], end)
 		}
+		if errors.Is(err, ebpf.ErrKeyNotExist) {
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("read the fast path's bans: %w", err)
+		}
+	}
+}
+
+func hasEnded(end, now time.Time) bool { return !end.IsZero() && !end.After(now) }
+
+func clearEnded(m *ebpf.Map) error {
+	var ended []bpfPrefix
+	now := time.Now()
+	err := eachBan(m, func(key bpfPrefix, end time.Time) {
+		if hasEnded(end, now) {
+			ended = append(ended, key)
+		}
+	})
+	if err == nil && len(ended) > 0 {
+		_, err = m.BatchDelete(ended, nil)
 	}
 	return err
 }
 
 // Bans implements layer.Bans.
-func (p *Path) Bans() (bans []policy.Ban, err error) {
-	boot := bootTime()
-	now := uint64(time.Since(boot))
+func (p *Path) Bans() ([]policy.Ban, error) {
+	var bans []policy.Ban
+	now := time.Now()
 	for _, name := range banMaps {
-		held, readErr := readPersistent[bpfPrefix, bpfBan](p, name)
-		err = errors.Join(err, readErr)
-		for key, value := range held {
-			ip := addrFrom(key.Address.Words, uint8(key.IpVersion))
-			ban := policy.Ban{Prefix: netip.PrefixFrom(ip, min(int(key.PrefixBits)-versionBits, ip.BitLen()))}
-			if value.EndsNs != never {
-				ban.Until = boot.Add(time.Duration(value.EndsNs))
+		m, err := p.persistentMap(name)
+		if m == nil {
+			return nil, err
+		}
+		defer m.Close()
+		err = eachBan(m, func(key bpfPrefix, end time.Time) {
+			if ip := addrFrom(key.Address.Words, uint8(key.IpVersion)); !hasEnded(end, now) {
+				bans = append(bans, policy.Ban{Prefix: netip.PrefixFrom(ip, min(int(key.PrefixBits)-versionBits, ip.BitLen())), Until: end})
 			}
-			if value.EndsNs > now {
-				bans = append(bans, ban)
-			}
+		})
+		if err != nil {
+			return nil, err
 		}
 	}
-	return bans, err
+	return bans, nil
+}
+
+func banPins() []string {
+	return []string{persistentPins[bpfMapBanKinds], persistentPins[bpfMapBannedAddresses], persistentPins[bpfMapBannedNetworks]}
 }
 
 func (p *Path) holdsBans() bool {
 	kinds, _ := readPersistent[uint32, bpfBanKind](p, bpfMapBanKinds)
 	return kinds[0] != 0
+}
+
+func (p *Path) forgetBans() (err error) {
+	for _, pin := range banPins() {
+		if allPinned(p.pin(persistentDir), []string{pin}) { // A read-only /sys would fail even on a missing one.
+			err = errors.Join(err, os.Remove(filepath.Join(p.pin(persistentDir), pin)))
+		}
+	}
+	return err
 }

@@ -2,6 +2,8 @@ package fastpath
 
 import (
 	"net/netip"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -69,10 +71,20 @@ func TestRepliesFromTheBannedPass(t *testing.T) {
 	c.expect(true, policy.UDP, 0, "an answer")
 }
 
-func TestEndedBansMakeRoom(t *testing.T) {
-	if effort(10) < 10 {
-		t.Skip("too slow under emulation")
+func TestWithOneMapOfBansLostNoneAreClaimed(t *testing.T) {
+	skipUnderEmulation(t)
+	c := conversationUnder(t, otherPort, false)
+	c.ban("203.0.113.9/32", time.Time{})
+	labtest.Check(t, os.Remove(filepath.Join(c.pin(persistentDir), persistentPins[bpfMapBannedAddresses])))
+	if c.load(c.rules); c.holdsBans() {
+		t.Error("it claims to hold its bans")
 	}
+	c.ban("203.0.113.9/32", time.Time{})
+	c.expect(false, policy.TCP, syn, "banned again")
+}
+
+func TestEndedBansMakeRoom(t *testing.T) {
+	skipUnderEmulation(t)
 	c := conversationUnder(t, otherPort, false)
 	ended := make([]policy.Ban, c.open(bpfMapBannedAddresses).MaxEntries())
 	if len(ended) < policy.MaxBans {

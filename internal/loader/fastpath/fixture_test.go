@@ -59,6 +59,12 @@ func effort(repetitions int) int {
 	return repetitions
 }
 
+func skipUnderEmulation(t *testing.T) {
+	if effort(10) < 10 {
+		t.Skip("too slow under emulation")
+	}
+}
+
 func noStep(string) error { return nil }
 
 // switchTo makes a whole change, on the namespace as it is if h is nil.

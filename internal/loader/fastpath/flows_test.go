@@ -182,6 +182,7 @@ func TestAnsweringAnAuditedPeerOpensNothing(t *testing.T) {
 }
 
 func TestAnsweringAPeerThatHasLostPermissionOpensNothing(t *testing.T) {
+	skipUnderEmulation(t)
 	const allowed = "rules: [{name: peers, ports: [10255/udp], allow: [203.0.113.9]}]"
 	for how, revoke := range map[string]func(*conversation){
 		"by a rule":  func(c *conversation) { c.load(compile(t, "rules: [{name: peers, ports: [10255/udp], allow: []}]")) },
@@ -203,6 +204,7 @@ func TestAnsweringAPeerThatHasLostPermissionOpensNothing(t *testing.T) {
 }
 
 func TestARefusedDatagramDoesNotKeepThisSideFromAsking(t *testing.T) {
+	skipUnderEmulation(t)
 	c := conversationUnder(t, defaultDrop, false)
 	c.expect(false, policy.UDP, 0, "unasked")
 	c.send(policy.UDP, peer, 0)
@@ -250,9 +252,7 @@ func TestOnlyGuardedFlowsToOutsidersAreRecorded(t *testing.T) {
 }
 
 func TestFloodsCrowdOutNoConnectionAndNoRegularSource(t *testing.T) {
-	if effort(10) < 10 {
-		t.Skip("too slow under emulation")
-	}
+	skipUnderEmulation(t)
 	c := newConversation(t, policy.Audit)
 	c.send(policy.TCP, peer, syn, ack)
 	c.flood(bpfMapOwnFlows, egress, func(to netip.AddrPort) []byte { return frameOf(policy.TCP, local, to, syn) })

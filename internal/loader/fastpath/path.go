@@ -90,12 +90,7 @@ func (p *Path) Retire() error {
 	if err != nil {
 		return fmt.Errorf("detach the fast path: %w", err)
 	}
-	for _, name := range []string{bpfMapBanKinds, bpfMapBannedAddresses, bpfMapBannedNetworks} {
-		if pin := filepath.Join(persistentDir, persistentPins[name]); allPinned(p.dir, []string{pin}) {
-			err = errors.Join(err, os.Remove(p.pin(pin)))
-		}
-	}
-	return errors.Join(err, removeAllBut(p.dir, persistentDir, refusalNote))
+	return errors.Join(p.forgetBans(), removeAllBut(p.dir, persistentDir, refusalNote))
 }
 
 // Remove implements layer.Layer.

@@ -49,6 +49,12 @@ func (p *Path) openPersistent(t *tables, rs *policy.Ruleset) error {
 	if err := os.MkdirAll(p.pin(persistentDir), dirMode); err != nil {
 		return err
 	}
+	// With only some of the bans, it would not be given the rest again.
+	if !allPinned(p.pin(persistentDir), banPins()) {
+		if err := p.forgetBans(); err != nil {
+			return err
+		}
+	}
 	needed := persistentPinsFor(rs)
 	for name, pin := range persistentPins {
 		if !slices.Contains(needed, pin) {

@@ -57,6 +57,7 @@ func TestARateIsForEachSourcesNewConnectionsAndDatagrams(t *testing.T) {
 }
 
 func TestABucketFillsAgain(t *testing.T) {
+	skipUnderEmulation(t)
 	c := conversationUnder(t, threeAnHour, false)
 	c.passed(policy.TCP, "203.0.113.1", syn)
 	buckets := c.open(bpfMapRatedSources)
@@ -70,9 +71,7 @@ func TestABucketFillsAgain(t *testing.T) {
 }
 
 func TestAFullTableOfRatesRefusesNoNewcomer(t *testing.T) {
-	if effort(10) < 10 {
-		t.Skip("too slow under emulation")
-	}
+	skipUnderEmulation(t)
 	c := conversationUnder(t, threeAnHour, false)
 	c.flood(bpfMapRatedSources, policy.TC, func(from netip.AddrPort) []byte { return frameOf(policy.TCP, from, local, syn) })
 	if got, size := c.passed(policy.TCP, "203.0.113.1", syn), c.open(bpfMapRatedSources).MaxEntries(); got != 3 || size != policy.MaxRatedSources {

@@ -153,6 +153,7 @@ rules:
 }
 
 func TestRejectsAndExpectedPacketsReachTheFallbackUnlessItCanBeBypassed(t *testing.T) {
+	skipUnderEmulation(t)
 	rs := compile(t, `
 rules:
   - {name: told, ports: [10255], allow: [], action: reject}
