@@ -27,7 +27,7 @@ func TestEveryPartRuns(t *testing.T) {
 	}, &out))
 
 	wanted := []string{"IPv6, 1,000", "LPM trie", nftCommand + ": " + peakMemory, oneMore, flooded, bulkIn, floods[1].latency()}
-	for _, g := range guards {
+	for _, g := range allGuards() {
 		wanted = append(wanted, g.title)
 	}
 	for _, target := range targets {

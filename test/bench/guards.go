@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/cilium/ebpf"
@@ -29,6 +30,8 @@ const (
 
 	trackedNoGuard = "none-conntrack"
 	trackedBoth    = "default-conntrack"
+	defaultDrop    = "default-drop"
+	blockList      = "block"
 )
 
 // guard is a way to close the ports.
@@ -51,6 +54,17 @@ var guards = []guard{
 	{peerIpset, "iptables with ipset", iptablesWithIpset},
 	{trackedNoGuard, "no guard, on a host with conntrack", withConntrack(nothing)},
 	{trackedBoth, "portguard, default, on a host with conntrack", withConntrack(portguard(policy.TC, policy.Nftables))},
+	{defaultDrop, "portguard, with `default: drop`", withPolicy(defaultDropText)},
+}
+
+// blockingGuard turns the zone's members away, so it takes no part in the other guards' workloads.
+var blockingGuard = guard{blockList, "portguard, with the zone in `block`", withPolicy(blockText)}
+
+func allGuards() []guard { return append(slices.Clone(guards), blockingGuard) }
+
+func guardNamed(name string) guard {
+	all := allGuards()
+	return all[slices.IndexFunc(all, func(g guard) bool { return g.name == name })]
 }
 
 func (g guard) dropsEverything() bool { return g.name == limit || g.name == tcLimit }
@@ -72,6 +86,16 @@ func portguard(fast policy.FastPath, fallback policy.Fallback) installer {
 		rs := *z.ruleset
 		rs.FastPath, rs.Fallback = fast, fallback
 		return n.enforce(&rs)
+	}
+}
+
+func withPolicy(text string) installer {
+	return func(_ context.Context, n *node, z *zone) error {
+		rs, err := z.compile(text)
+		if err != nil {
+			return err
+		}
+		return n.enforce(rs)
 	}
 }
 

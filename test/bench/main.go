@@ -38,6 +38,8 @@ type part struct {
 
 var parts = []part{
 	{"packets", (*bench).measurePackets},
+	{"block", (*bench).measureBlock},
+	{"bans", (*bench).measureBans},
 	{"service", (*bench).measureService},
 	{"lookup", (*bench).measureLookups},
 	{"load", (*bench).measureLoads},
@@ -111,7 +113,7 @@ func parseFlags(args []string) (*bench, error) {
 	flags.IntVar(&b.packets, "packets", 4000, "packets in one round")
 	flags.DurationVar(&b.turn, "turn", 100*time.Millisecond, "how long one round of requests or of bulk TCP lasts")
 	flags.DurationVar(&b.window, "window", 10*time.Second, "how long to watch the daemon, idle and then flooded")
-	flags.StringVar(&b.portguard, "portguard", "bin/portguard", "the binary, for the parts load and daemon")
+	flags.StringVar(&b.portguard, "portguard", "bin/portguard", "the binary, for the parts bans, load and daemon")
 	flags.StringVar(&b.chart, "chart", "", "draw the chart in this SVG `file`")
 	flags.StringVar(&b.page, "page", "", "replace the ratios in this Markdown `file`")
 	quick := flags.Bool("quick", false, "a rough pass: 9 rounds, a 3 s window, and size 1000 unless given")

@@ -41,10 +41,10 @@ func (b *bench) headline(conditions string) string {
 // details returns the median of every figure, as Markdown.
 func (b *bench) details() (text string) {
 	var subjects []row
-	for _, g := range guards {
+	for _, g := range allGuards() {
 		subjects = append(subjects, row{g.name, g.title})
 	}
-	for _, w := range workloads {
+	for _, w := range slices.Concat(workloads, blockedWorkloads) {
 		text += b.byZone(w.title+": ns for each packet", w.name, subjects)
 	}
 	for _, f := range floods {
@@ -60,6 +60,7 @@ func (b *bench) details() (text string) {
 		{subject: runningGuard, work: firstLoad}, {subject: runningGuard, work: oneMore},
 		{subject: runningGuard, work: noChange}, {subject: runningGuard, work: mapMemory},
 	})
+	text += b.byWork("A ban", []figure{{subject: banCommand, work: banDelay}, {subject: banCommand, work: cpuTime}})
 	return text + b.byWork("The daemon", []figure{{subject: daemon, work: idle}, {subject: daemon, work: flooded}})
 }
 

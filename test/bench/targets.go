@@ -7,8 +7,10 @@ import (
 
 // target is the ratio of two guards' figures for the same work, and what it should be.
 type target struct {
-	title                  string
-	work, subject, against string
+	title         string
+	work, subject string
+	// against is empty if the subject's own figure is judged.
+	against string
 	// above names a guard whose figure is first taken off both.
 	above string
 	// With neither bound, the ratio is only reported.
@@ -30,6 +32,13 @@ var targets = []target{
 	{title: "CPU for an outgoing packet", work: outgoing, subject: bothLayers, against: noGuard, atMost: 1.1},
 	{title: "the same, from a guarded port to a member", work: answers, subject: bothLayers, against: noGuard},
 	{title: "the same, from a guarded port to an outsider", work: ownFlows, subject: bothLayers, against: noGuard},
+	{title: "with `default: drop`, CPU for a packet to a port open to all", work: unguarded, subject: defaultDrop, against: noGuard},
+	{title: "the same", work: unguarded, subject: defaultDrop, against: peerStateful, above: noGuard},
+	{title: "the same, for a member's packet", work: allowed, subject: defaultDrop, against: peerStateful, above: noGuard},
+	{title: "the same, for a datagram to an outsider", work: ownFlows, subject: defaultDrop, against: noGuard},
+	{title: "CPU to drop a SYN from 1,000,000 blocked prefixes", work: blockedSYNs.name, subject: blockList, against: tcLimit, atMost: 1.15},
+	{title: "the same, when only 100 of them send", work: fewBlockedSYNs.name, subject: blockList, against: tcLimit},
+	{title: "ms until `ban` takes effect, with 100,000 bans and 1,000,000 prefixes", work: banDelay, subject: banCommand, atMost: 50},
 	{title: "requests a second " + lightSYNs.String(), work: lightSYNs.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
 	{title: "requests a second " + heavySYNs.String(), work: heavySYNs.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
 	{title: "requests a second " + lightUDP.String(), work: lightUDP.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
@@ -42,6 +51,9 @@ var targets = []target{
 func (t target) ratios(f figures) (ratios []float64) {
 	for _, s := range f.shapes(t.work) {
 		own, other, base := f[figure{t.subject, t.work, s}], f[figure{t.against, t.work, s}], f[figure{t.above, t.work, s}]
+		if t.against == "" {
+			other = slices.Repeat([]float64{1}, len(own))
+		}
 		if t.above == "" {
 			base = make([]float64, len(own))
 		}
@@ -57,15 +69,16 @@ func (t target) ratios(f figures) (ratios []float64) {
 }
 
 func (t target) againstTitle() string {
+	if t.against == "" {
+		return ""
+	}
 	if t.above == "" {
 		return titleOf(t.against)
 	}
 	return titleOf(t.against) + ", both above " + titleOf(t.above)
 }
 
-func titleOf(name string) string {
-	return guards[slices.IndexFunc(guards, func(g guard) bool { return g.name == name })].title
-}
+func titleOf(name string) string { return guardNamed(name).title }
 
 // judge returns the target's line of the table, or nil if it was not measured. The worst zone decides.
 func (t target) judge(f figures) []string {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -34,6 +35,8 @@ type workload struct {
 	// port is the node's.
 	port                     uint16
 	members, dropped, leaves bool
+	// sources narrows a flood from members to so many.
+	sources int
 }
 
 var (
@@ -54,6 +57,8 @@ var (
 // so that every round but the first finds its flows known.
 func (w workload) peers(z *zone, perRound int) []addrset.Addr {
 	switch {
+	case w.dropped && w.members:
+		return z.someMembers[:cmp.Or(w.sources, poolSize)]
 	case w.dropped:
 		return z.outsiders
 	case w.members:

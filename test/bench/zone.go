@@ -96,6 +96,17 @@ rules:
   - {name: etcd, ports: [2379-2381], allow: [nodes]}
 `
 
+// defaultDropText opens the port that policyText leaves unguarded.
+const defaultDropText = policyText + `  - {name: open, ports: [22, 9999/udp], allow: [any]}
+default: drop
+`
+
+const blockText = `version: 1
+zones:
+  measured: {files: [zone.txt]}
+block: [measured]
+`
+
 func newZone(s shape, dir string) (*zone, error) {
 	z := &zone{shape: s, config: filepath.Join(dir, "config.yaml")}
 	random := rand.New(rand.NewPCG(uint64(s.family), uint64(s.size)))
@@ -112,15 +123,23 @@ func newZone(s shape, dir string) (*zone, error) {
 	err := errors.Join(
 		os.WriteFile(z.config, []byte(policyText), 0o600),
 		os.WriteFile(filepath.Join(dir, "zone.txt"), z.list("", "\n"), 0o600))
-	if err != nil {
+	if err == nil {
+		z.ruleset, err = z.compile(policyText)
+	}
+	return z, err
+}
+
+// compile reads a policy that may name the zone's file.
+func (z *zone) compile(text string) (*policy.Ruleset, error) {
+	path := z.config + ".other"
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		return nil, err
 	}
-	parsed, err := config.Read(z.config)
+	parsed, err := config.Read(path)
 	if err != nil {
 		return nil, fmt.Errorf("read the benchmark's policy: %w", err)
 	}
-	z.ruleset, err = policy.Compile(parsed, policy.Facts{})
-	return z, err
+	return policy.Compile(parsed, policy.Facts{})
 }
 
 // list spells every member between before and after.
