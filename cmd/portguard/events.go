@@ -1,7 +1,9 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
+	"io"
 	"net/netip"
 
 	"github.com/spf13/cobra"
@@ -13,7 +15,8 @@ import (
 const eventTime = "2006-01-02T15:04:05.000Z07:00"
 
 func (a *app) eventsCommand() *cobra.Command {
-	return a.withOutputFlag(&cobra.Command{
+	var untilStdinEnds bool
+	cmd := &cobra.Command{
 		Use:   "events",
 		Short: "Follow dropped and audited packets as they happen",
 		Long: `Print a line for each dropped or audited packet, from either layer, until interrupted.
@@ -23,9 +26,17 @@ With -o json each line is one object. Several readers can follow at once.`,
   sudo portguard events -o json | jq -r 'select(.action == "drop").source'`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return events.Follow(cmd.Context(), a.node(), a.source(), eventPrinter{a})
+			ctx, stop := context.WithCancel(cmd.Context())
+			defer stop()
+			if untilStdinEnds {
+				go func() { _, _ = io.Copy(io.Discard, cmd.InOrStdin()); stop() }()
+			}
+			return events.Follow(ctx, a.node(), a.source(), eventPrinter{a})
 		},
-	})
+	}
+	cmd.Flags().BoolVar(&untilStdinEnds, "until-stdin-ends", false, "stop when a remote caller leaves, as `kubectl portguard` needs")
+	_ = cmd.Flags().MarkHidden("until-stdin-ends")
+	return a.withOutputFlag(cmd)
 }
 
 type eventPrinter struct{ *app }

@@ -8,7 +8,10 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
+
+	"portguard/internal/fleet/plugin"
 )
 
 // The exit statuses.
@@ -22,6 +25,9 @@ const (
 var errNo = errors.New("the answer is no")
 
 func main() {
+	if filepath.Base(os.Args[0]) == plugin.Name {
+		os.Exit(plugin.Main(versionText()))
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// The first signal asks a command to finish; the second ends the process.
 	context.AfterFunc(ctx, stop)

@@ -60,6 +60,8 @@ func (a *app) commands() []*cobra.Command {
 		a.suggestCommand(),
 		a.planCommand(),
 		a.probeCommand(),
+		a.snapshotCommand(),
+		a.reportCommand(),
 		a.profilesCommand(),
 		a.healthRelayCommand(),
 		a.demoCommand(),

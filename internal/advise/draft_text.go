@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"portguard/internal/advise/proposal"
 	"portguard/internal/policy/config"
 )
 
@@ -69,7 +70,7 @@ func (z DraftZone) appendTo(text []byte, members []Item) []byte {
 }
 
 func (r DraftRule) appendTo(text []byte) []byte {
-	text = fmt.Appendf(text, "  - name: %s  # %s\n    ports: %s\n", scalar(r.Name), r.Reason, flowList(r.Ports))
+	text = fmt.Appendf(text, "  - name: %s  # %s\n    ports: %s\n", proposal.Scalar(r.Name), r.Reason, flowList(r.Ports))
 	if len(r.To) > 0 {
 		text = fmt.Appendf(text, "    to: %s\n", flowList(r.To))
 	}
@@ -82,7 +83,7 @@ func (r DraftRule) appendTo(text []byte) []byte {
 func flowList(texts []string) string {
 	scalars := make([]string, len(texts))
 	for i, text := range texts {
-		scalars[i] = scalar(text)
+		scalars[i] = proposal.Scalar(text)
 	}
 	return "[" + strings.Join(scalars, ", ") + "]"
 }
@@ -93,7 +94,7 @@ func appendList(text []byte, indent, key string, items []Item) []byte {
 	}
 	text = fmt.Appendf(text, "%s%s:\n", indent, key)
 	for _, item := range items {
-		text = fmt.Appendf(text, "%s  - %-18s  # %s\n", indent, scalar(item.Value), item.Reason)
+		text = fmt.Appendf(text, "%s  - %-18s  # %s\n", indent, proposal.Scalar(item.Value), item.Reason)
 	}
 	return text
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"portguard/internal/addrset"
+	"portguard/internal/advise/proposal"
 	"portguard/internal/inventory"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
@@ -60,9 +61,9 @@ type Suggestion struct {
 	Sample       bool   `json:"sample"`
 
 	// Entries would admit the sources, when added to Zone, or to the allow list of NewRule, or else to that of the rule.
-	Entries []Entry `json:"entries"`
-	Zone    string  `json:"zone"`
-	NewRule string  `json:"newRule,omitempty"`
+	Entries []proposal.Entry `json:"entries"`
+	Zone    string           `json:"zone"`
+	NewRule string           `json:"newRule,omitempty"`
 	// AlsoOpens names the other rules that allow Zone.
 	AlsoOpens []string `json:"alsoOpens"`
 

@@ -9,22 +9,14 @@ import (
 	"go4.org/netipx"
 
 	"portguard/internal/addrset"
+	"portguard/internal/advise/proposal"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 )
 
-// Entry is an address, CIDR or range as a policy spells it.
-type Entry struct {
-	Text string `json:"text"`
-	// Wider is set if it holds addresses that were not seen.
-	Wider bool `json:"wider"`
-	// Note says what to weigh before adding it.
-	Note string `json:"note"`
-}
-
 // propose prefers a rule's own allow list, which opens nothing else. A profile's rule can only be reached through a zone.
 func (r *Suggestion) propose(rs *policy.Ruleset, subnets bool) {
-	r.AlsoOpens, r.Entries = []string{}, []Entry{}
+	r.AlsoOpens, r.Entries = []string{}, []proposal.Entry{}
 	if r.PortsUnknown() { // An entry under `default` would open every port.
 		return
 	}
@@ -75,7 +67,7 @@ func viaOf(rs *policy.Ruleset, zone string) *policy.IPSet {
 	return &policy.IPSet{}
 }
 
-func entriesFor(sources []Source, subnets bool, zone *policy.IPSet) []Entry {
+func entriesFor(sources []Source, subnets bool, zone *policy.IPSet) []proposal.Entry {
 	// A policy reads an IPv4-mapped address as IPv4, so such an entry would admit someone else.
 	sources = slices.DeleteFunc(slices.Clone(sources), func(s Source) bool { return s.Address.Is4In6() })
 	slices.SortFunc(sources, func(a, b Source) int { return a.Address.Compare(b.Address) })
@@ -87,7 +79,7 @@ func entriesFor(sources []Source, subnets bool, zone *policy.IPSet) []Entry {
 		}
 		proposed.AddPrefix(netip.PrefixFrom(source.Address, bits).Masked())
 	}
-	entries := []Entry{}
+	entries := []proposal.Entry{}
 	for first, last := range proposed.Set().Ranges() {
 		count := 0
 		for count < len(sources) && !last.Less(sources[count].Address) {
@@ -100,8 +92,8 @@ func entriesFor(sources []Source, subnets bool, zone *policy.IPSet) []Entry {
 }
 
 // entryOf describes a range, given the sources in it in ascending order.
-func entryOf(addresses netipx.IPRange, sources []Source, zone *policy.IPSet) Entry {
-	entry := Entry{Text: addresses.String()}
+func entryOf(addresses netipx.IPRange, sources []Source, zone *policy.IPSet) proposal.Entry {
+	entry := proposal.Entry{Text: addresses.String()}
 	if prefix, ok := addresses.Prefix(); ok && prefix.IsSingleIP() {
 		entry.Text = prefix.Addr().String()
 	} else if ok {

@@ -93,3 +93,11 @@ func Escape(text string) string {
 	}
 	return escaped.String()
 }
+
+// Plural counts things whose plural ends in "s".
+func Plural[N int | uint64](n N, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}

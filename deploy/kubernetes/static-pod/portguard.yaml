@@ -5,6 +5,8 @@ kind: Pod
 metadata:
   name: portguard
   namespace: kube-system
+  # `kubectl portguard` finds the pods by these.
+  labels: {app.kubernetes.io/name: portguard, app.kubernetes.io/component: guard}
 spec:
   hostNetwork: true
   priorityClassName: system-node-critical
