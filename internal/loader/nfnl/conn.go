@@ -88,6 +88,12 @@ func (c *Conn) Generation() (now Generation, err error) {
 	return now, err
 }
 
+// Ask asks for one item of the inet family, and fails with ENOENT if there is none.
+func (c *Conn) Ask(kind int, item Attrs) error {
+	_, err := c.Execute(inetMessage(kind, 0, item))
+	return err
+}
+
 // ErrInterrupted comes with a dump that may skip or repeat items.
 var ErrInterrupted = errors.New("transactions kept interrupting the dump")
 

@@ -73,6 +73,15 @@ func aboutOurTable(m netlink.Message) bool {
 	return nfnl.IsInet(m) && nfnl.Body(m).Name(tableAttr) == tableName
 }
 
+// has reports whether our table has the item. Unlike a refused transaction, asking takes no time.
+func (c *conn) has(kind int, item attrs) (bool, error) {
+	err := c.Ask(kind, item)
+	if errors.Is(err, unix.ENOENT) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
 // list returns our table's items of one kind. A missing table or set has none.
 func (c *conn) list(kind int, filter attrs) ([]attrs, error) {
 	replies, err := c.Dump(kind, filter)

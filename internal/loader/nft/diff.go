@@ -211,14 +211,18 @@ func (d *diff) switchOver(counts map[object]attrs) *nfnl.Batch {
 	}
 	for _, c := range d.rewritten {
 		for i, r := range c.rules {
-			body := inTable().Text(unix.NFTA_RULE_CHAIN, c.name).Nest(unix.NFTA_RULE_EXPRESSIONS, r.code)
-			if r.comment != "" {
-				body = body.Bytes(unix.NFTA_RULE_USERDATA, comment(r.comment))
-			}
-			b.Add(fmt.Sprintf("add rule %d of chain %s", i+1, c.name), unix.NFT_MSG_NEWRULE, netlink.Create|netlink.Append, body)
+			b.Add(fmt.Sprintf("add rule %d of chain %s", i+1, c.name), unix.NFT_MSG_NEWRULE, netlink.Create|netlink.Append, r.in(c.name))
 		}
 	}
 	return &b
+}
+
+func (r rule) in(chain string) attrs {
+	body := inTable().Text(unix.NFTA_RULE_CHAIN, chain).Nest(unix.NFTA_RULE_EXPRESSIONS, r.code)
+	if r.comment != "" {
+		body = body.Bytes(unix.NFTA_RULE_USERDATA, comment(r.comment))
+	}
+	return body
 }
 
 // keepsStale is true if a base chain goes while rules change. A packet may have passed one hook under the old rules

@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
@@ -48,7 +47,7 @@ const (
 
 // report sends a sample of the packets to whoever follows events.
 func report(action policy.Action, rule policy.RuleID) code {
-	out := encode(&expr.Limit{Type: expr.LimitTypePkts, Rate: eventsPerSecond, Unit: expr.LimitTimeSecond, Burst: eventsPerSecond})
+	out := within(policy.Rate{Count: eventsPerSecond, Per: time.Second})
 	prefix := fmt.Sprintf("%s %x", action, uint64(rule))
 	for group := range uint16(logGroups) {
 		out = join(out, expression("log", attrs{}.Bytes(unix.NFTA_LOG_GROUP, portKey(firstLogGroup+group)).Text(unix.NFTA_LOG_PREFIX, prefix)))
@@ -128,6 +127,9 @@ func parseEvent(body attrs) (event layer.Event, ok bool) {
 	var from, to uint16
 	if protocol.HasPorts() && len(transport) >= 4 {
 		from, to = binary.BigEndian.Uint16(transport), binary.BigEndian.Uint16(transport[2:])
+	}
+	if f := familyOf(source); protocol == f.icmp && len(transport) > 0 && transport[0] == f.echoRequest {
+		protocol = f.ping
 	}
 	event.Protocol, event.Source, event.Destination = protocol, netip.AddrPortFrom(source, from), netip.AddrPortFrom(destination, to)
 	return event, source.IsValid()

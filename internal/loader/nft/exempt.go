@@ -8,18 +8,26 @@ import (
 
 	"portguard/internal/addrset"
 	"portguard/internal/host"
+	"portguard/internal/policy"
 )
 
-const (
-	exemptChain   = "exempt"
-	loopbackIndex = 1
-)
+const loopbackIndex = 1
 
-// addExemptions adds the chain that accepts what no rule applies to. Members never get this far.
-func (l *layout) addExemptions(in inputs) {
-	c := l.chain(exemptChain)
+// exempt returns a jump that accepts what no rule applies to. Members never get this far.
+func (l *layout) exempt(in inputs) code {
+	return jump(l.shared("exempt", func(c *chain) { l.addExemptions(c, in, l.judged) }))
+}
+
+// addExemptions leaves out what cannot arrive for those ports.
+func (l *layout) addExemptions(c *chain, in inputs, ports policy.PortSet) {
 	c.add("", meta(expr.MetaKeyIIF), equals(hostOrder(loopbackIndex)...), accept())
-	l.acceptReplies(c)
+	l.acceptReplies(c, ports)
+	l.acceptEssentials(c, in.ruleset.Essentials(), ports)
+	if in.helpers {
+		const related, expected = 1 << 2, 1 << 0
+		c.add("", conntrackHas(expr.CtKeySTATE, related), accept())
+		c.add("the rest of a related flow", conntrackHas(expr.CtKeySTATUS, expected), accept())
+	}
 	l.acceptForwarded(c, arriving, in.forwarded)
 
 	// Prerouting runs again on a VRF's device, which is also where the VRF's local traffic comes in.
@@ -39,7 +47,48 @@ func (l *layout) addExemptions(in inputs) {
 	c.add("for this interface, in a VRF", onInterface, isIn(local), goBack())
 	c.add("even with no route", ipv4.field(arriving.local(ipv4).offset, 1), equals(127), goBack())
 	c.add("even with no route", ipv6.field(arriving.local(ipv6).offset, 1), equals(0xff), goBack())
+	for _, listed := range l.inSet("addresses", in.ruleset.Addresses, arriving.local) {
+		c.add("listed as this node's", listed, goBack())
+	}
 	c.add("routed or bridged on", accept())
+}
+
+func conntrackHas(key expr.CtKey, flag uint32) code {
+	return join(encode(&expr.Ct{Register: register, Key: key}), masked(hostOrder(flag)...), compare(expr.CmpOpNeq, hostOrder(0)...))
+}
+
+func (l *layout) acceptEssentials(c *chain, essentials []policy.Essential, ports policy.PortSet) {
+	if !slices.ContainsFunc(essentials, func(e policy.Essential) bool {
+		return ports.Contains(e.Protocol, 0) || slices.ContainsFunc(e.Ports, func(port uint16) bool { return ports.Contains(e.Protocol, port) })
+	}) {
+		return
+	}
+	c.add("", isNotProtocol(policy.TCP), jump(l.shared("essentials", func(c *chain) {
+		for _, e := range essentials {
+			for _, match := range matchEssential(e) {
+				c.add(e.Name, match, accept())
+			}
+		}
+	})))
+}
+
+func matchEssential(e policy.Essential) (matches []code) {
+	f := families[e.Family]
+	protocol := join(f.matches(), isProtocol(e.Protocol))
+	if len(e.Ports) == 0 {
+		return []code{protocol}
+	}
+	for _, port := range e.Ports {
+		switch {
+		case !e.Protocol.HasPorts():
+			matches = append(matches, f.icmpIs(byte(port)))
+		case e.SourcePort == 0:
+			matches = append(matches, join(protocol, arriving.localPort(), equals(portKey(port)...)))
+		default:
+			matches = append(matches, join(protocol, payload(expr.PayloadBaseTransportHeader, 0, 4), equals(join(portKey(e.SourcePort), portKey(port))...)))
+		}
+	}
+	return matches
 }
 
 // acceptForwarded accepts the traffic of IPVS services, whose addresses only look local.

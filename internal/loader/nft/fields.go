@@ -1,6 +1,9 @@
 package nft
 
 import (
+	"net"
+	"net/netip"
+
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
@@ -16,13 +19,23 @@ type family struct {
 	number       byte
 	key          keyType
 	sourceOffset uint32
+
+	icmp, ping             policy.Protocol
+	echoRequest, echoReply byte
 }
 
 var (
-	ipv4     = family{addrset.IPv4, "4", unix.NFPROTO_IPV4, ipv4Key, 12}
-	ipv6     = family{addrset.IPv6, "6", unix.NFPROTO_IPV6, ipv6Key, 8}
+	ipv4     = family{addrset.IPv4, "4", unix.NFPROTO_IPV4, ipv4Key, 12, policy.ICMP, policy.Ping4, 8, 0}
+	ipv6     = family{addrset.IPv6, "6", unix.NFPROTO_IPV6, ipv6Key, 8, policy.ICMPv6, policy.Ping6, 128, 129}
 	families = [...]family{ipv4, ipv6}
 )
+
+func familyOf(address netip.Addr) family {
+	if address.Is4() {
+		return ipv4
+	}
+	return ipv6
+}
 
 func (f family) matches() code { return join(meta(expr.MetaKeyNFPROTO), equals(f.number)) }
 
@@ -34,6 +47,17 @@ func (f family) field(offset, size uint32) code {
 func (f family) load(address func(family) field) code {
 	return join(f.matches(), tuple{address(f)}.load())
 }
+
+// network loads the first bits of one of the packet's addresses.
+func (f family) network(address func(family) field, bits int) code {
+	if whole := 8 * int(f.key.size); bits < whole {
+		return join(f.load(address), masked(net.CIDRMask(bits, whole)...))
+	}
+	return f.load(address)
+}
+
+func (f family) icmpType() code        { return join(f.matches(), transportByte(f.icmp, 0)) }
+func (f family) icmpIs(kind byte) code { return join(f.icmpType(), equals(kind)) }
 
 // field is a part of a packet's headers.
 type field struct {
@@ -96,7 +120,7 @@ var (
 
 func (d direction) ruleChain(rule string) string { return ruleItem(d.ruleKind, rule) }
 
-func (d direction) searchChain(p policy.Protocol) string { return d.portSearchKind + "_" + p.String() }
+func (d direction) searchChain(what string) string { return d.portSearchKind + "_" + what }
 
 func addressField(f family, end uint32) field {
 	return field{f.key, expr.PayloadBaseNetworkHeader, f.sourceOffset + end*f.key.size}

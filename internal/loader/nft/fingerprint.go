@@ -10,13 +10,15 @@ import (
 // By it, any process tells damage from a change of the host, or of portguard's version.
 const fingerprintPrefix = "layout_"
 
-// fingerprint needs no sets: rules name them, and they are named after their contents.
+// fingerprint needs no sets: rules name them, and they are named after their contents. It leaves out what ChangeBans adds.
 func (l *layout) fingerprint() string {
 	hash := sha256.New()
 	for _, c := range l.chains {
 		hash.Write(append([]byte(c.name), c.base...))
 		for _, r := range c.rules {
-			hash.Write(r.code)
+			if !isBanRule(c.name, r.code) {
+				hash.Write(r.code)
+			}
 		}
 	}
 	return fmt.Sprintf("%s%x", fingerprintPrefix, hash.Sum(nil)[:8])

@@ -11,8 +11,6 @@ import (
 	"portguard/internal/host"
 )
 
-const routeBackChain = "route_back"
-
 var publicRanges = addrset.MustParse("0.0.0.0/0", "2000::/3").Without(addrset.PrivateRanges).
 	Without(addrset.MustParse("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"))
 
@@ -48,34 +46,38 @@ func hasPublicAddress(link *host.Interface, f family) bool {
 	})
 }
 
-// acceptUnlessForged adds to c the rules that accept a member, unless its address is private, it arrives
-// on an interface that has only public ones, and the route back leaves by another.
-func (l *layout) acceptUnlessForged(c *chain, links []publicLink) {
-	back := l.chain(routeBackChain)
+// forgeable reports whether a member may turn out to be forged.
+func forgeable(members addrset.Set) bool { return !addrset.PrivateRanges.Intersect(members).IsEmpty() }
+
+// addForgeryCheck adds to c the rules that take one of two actions. A source is forged if its address is private,
+// it arrives on an interface that has only public ones, and the route back leaves by another.
+func (l *layout) addForgeryCheck(c *chain, links []publicLink, genuine, forged code) {
+	back := l.chain(c.name + "_route_back")
 	for _, f := range families {
-		back.add("", f.load(arriving.peer), notIn(l.addressSet("private", f, addrset.PrivateRanges)), accept())
+		back.add("", f.load(arriving.peer), notIn(l.addressSet("private", f, addrset.PrivateRanges)), genuine)
 	}
 	for _, link := range links {
 		f, on := link.family, isNamed(expr.MetaKeyIIFNAME, link.name)
 		if !link.publicOnly {
-			c.add("it also has a private address", on, f.matches(), accept())
+			c.add("it also has a private address", on, f.matches(), genuine)
 			continue
 		}
-		c.add("it has only public addresses", on, f.matches(), goTo(routeBackChain))
+		c.add("it has only public addresses", on, f.matches(), goTo(back.name))
 		if len(link.trusted.RangesOf(f.Family)) > 0 {
-			back.add("", on, f.load(arriving.peer), isIn(l.addressSet("routed", f, link.trusted)), accept())
+			back.add("", on, f.load(arriving.peer), isIn(l.addressSet("routed", f, link.trusted)), genuine)
 		}
 	}
-	back.add("", encode(&expr.Fib{Register: register, ResultOIF: true, FlagSADDR: true, FlagIIF: true}), compare(expr.CmpOpNeq, hostOrder(0)...), accept())
+	back.add("", encode(&expr.Fib{Register: register, ResultOIF: true, FlagSADDR: true, FlagIIF: true}), compare(expr.CmpOpNeq, hostOrder(0)...), genuine)
+	back.add("", forged)
 
 	// At boot no interface has an address yet, and no daemon may follow. So the packet itself
 	// has to tell: it is for a public address of the interface on which it arrives.
 	for _, f := range families {
-		c.add("", f.load(arriving.local), notIn(l.addressSet("public", f, publicRanges)), accept())
+		c.add("", f.load(arriving.local), notIn(l.addressSet("public", f, publicRanges)), genuine)
 	}
-	c.add("", routeType(expr.Fib{FlagDADDR: true, FlagIIF: true}), compare(expr.CmpOpNeq, hostOrder(unix.RTN_LOCAL)...), accept())
+	c.add("", routeType(expr.Fib{FlagDADDR: true, FlagIIF: true}), compare(expr.CmpOpNeq, hostOrder(unix.RTN_LOCAL)...), genuine)
 	for _, kind := range []string{"macvlan", "ipvlan"} {
-		c.add("its routes may be on the device under it", arrivesOnKind(kind), accept())
+		c.add("its routes may be on the device under it", arrivesOnKind(kind), genuine)
 	}
-	c.add("", goTo(routeBackChain))
+	c.add("", goTo(back.name))
 }

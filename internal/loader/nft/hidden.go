@@ -10,18 +10,20 @@ import (
 )
 
 // admitToEveryRule returns the rules that accept who may hide its ports: a source that every enforced rule admits.
-// Each of those is given as indexes of in.ipSets, and from holds the rule that admits each IP set.
-func (l *layout) admitToEveryRule(in inputs, from []rule, enforced [][]int) []rule {
+// Each of those is given as indexes of in.ipSets.
+func (l *layout) admitToEveryRule(in inputs, enforced [][]int) (rules []rule) {
 	shared := slices.DeleteFunc(slices.Clone(enforced[0]), func(i int) bool {
 		return slices.ContainsFunc(enforced, func(allowed []int) bool { return !slices.Contains(allowed, i) })
 	})
-	rules := pick(from, shared)
+	for _, i := range shared {
+		rules = append(rules, rule{code: l.admit(in, in.ipSets[i], len(in.ipSets[i].Via) == 0, admitted)})
+	}
 	// For a forged source only the IP sets with `via` count.
 	for _, forgeable := range []bool{true, false} {
 		counts := func(i int) bool { return !slices.Contains(shared, i) && (forgeable || len(in.ipSets[i].Via) > 0) }
 		for _, s := range overlaps(in.ipSets, enforced, counts) {
 			s.Name = fmt.Sprint("every rule ", len(rules))
-			rules = append(rules, l.admit(in, s, forgeable))
+			rules = append(rules, rule{code: l.admit(in, s, forgeable, admitted)})
 		}
 	}
 	return rules

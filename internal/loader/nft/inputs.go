@@ -16,9 +16,11 @@ import (
 // inputs is all that a layout depends on. It takes as little of the host as it can, so that pods come and go freely.
 type inputs struct {
 	ruleset *policy.Ruleset
-	// ipSets is the ruleset's, with each Via extended to the interfaces that go by one of its names.
+	// ipSets and rules are the ruleset's, with each Via extended to the interfaces that go by one of its names.
 	ipSets []policy.IPSet
-	// forwarded holds only services on guarded ports.
+	rules  []policy.Rule
+	judged policy.PortSet
+	// forwarded holds only services that the policy could otherwise drop.
 	forwarded []host.Service
 	// fastPathAudits matches each interface on which the fast path counts audits.
 	fastPathAudits []code
@@ -26,14 +28,30 @@ type inputs struct {
 	// inVRF holds the node's addresses that are in a VRF, which not every kernel's fib expression finds.
 	inVRF           addrset.Set
 	bridgeNetfilter bool
+	helpers         bool
+	// bans is read from the table, and so is no part of the identity.
+	bans []banSet
 }
+
+func judges(r *policy.Rule) bool { return r.Guards() || r.Limits() }
 
 func inputsOf(want layer.Want) inputs {
 	rs, snapshot := want.Ruleset, cmp.Or(want.Host, &host.Snapshot{})
-	in := inputs{ruleset: rs, ipSets: withAliases(rs.IPSets, snapshot), publicLinks: publicLinks(snapshot), inVRF: addressesInVRF(snapshot)}
-	in.bridgeNetfilter = snapshot.BridgeNetfilter
+	in := inputs{
+		ruleset: rs, ipSets: slices.Clone(rs.IPSets), rules: slices.Clone(rs.Rules),
+		publicLinks: publicLinks(snapshot), inVRF: addressesInVRF(snapshot),
+		bridgeNetfilter: snapshot.BridgeNetfilter, helpers: snapshot.ConntrackHelpers,
+	}
+	in.addAliases(snapshot)
+	var judged [][]policy.PortRange
+	for _, r := range rs.Rules {
+		if judges(&r) {
+			judged = append(judged, r.Ports)
+		}
+	}
+	in.judged = policy.NewPortSet(judged...)
 	for _, service := range snapshot.Forwarded {
-		if r := rs.RuleFor(policy.Packet{Protocol: service.Protocol, Port: service.Port}); r != nil && r.Guards() {
+		if (rs.Block != nil || in.judged.Contains(service.Protocol, service.Port)) && !rs.Addresses.Contains(service.Addr) {
 			in.forwarded = append(in.forwarded, service)
 		}
 	}
@@ -52,9 +70,9 @@ func inputsOf(want layer.Want) inputs {
 }
 
 func (in inputs) identity() string {
-	text := fmt.Appendf(nil, "%s %v %x %x %t", in.ruleset.Digest(), in.forwarded, in.fastPathAudits, in.inVRF.Digest(), in.bridgeNetfilter)
-	for _, s := range in.ipSets {
-		text = fmt.Appendf(text, " %q", s.Via)
+	text := fmt.Appendf(nil, "%s %v %x %x %t %t", in.ruleset.Digest(), in.forwarded, in.fastPathAudits, in.inVRF.Digest(), in.bridgeNetfilter, in.helpers)
+	for _, via := range in.vias() {
+		text = fmt.Appendf(text, " %q", *via)
 	}
 	for _, link := range in.publicLinks {
 		text = fmt.Appendf(text, " %q %d %t %x", link.name, link.family.number, link.publicOnly, link.trusted.Digest())
@@ -62,18 +80,32 @@ func (in inputs) identity() string {
 	return string(text)
 }
 
-func withAliases(ipSets []policy.IPSet, snapshot *host.Snapshot) []policy.IPSet {
-	extended := slices.Clone(ipSets)
-	for l := range snapshot.Interfaces {
-		link := &snapshot.Interfaces[l]
-		names := snapshot.ViaNames(link)
-		for i := 0; len(names) > 1 && i < len(ipSets); i++ {
-			if s := &ipSets[i]; !s.CountsOn(link.Name) && slices.ContainsFunc(names, s.CountsOn) {
-				extended[i].Via = append(slices.Clip(extended[i].Via), link.Name)
+func (in inputs) vias() (all []*[]string) {
+	for i := range in.ipSets {
+		all = append(all, &in.ipSets[i].Via)
+	}
+	for i := range in.rules {
+		all = append(all, &in.rules[i].Via)
+	}
+	return all
+}
+
+func (in inputs) addAliases(snapshot *host.Snapshot) {
+	links, aliases := []string{}, [][]string{}
+	for i := range snapshot.Interfaces {
+		if names := snapshot.ViaNames(&snapshot.Interfaces[i]); len(names) > 1 {
+			links, aliases = append(links, snapshot.Interfaces[i].Name), append(aliases, names)
+		}
+	}
+	for _, via := range in.vias() {
+		written := *via
+		fits := func(name string) bool { return policy.MatchesVia(written, name) }
+		for i, link := range links {
+			if !fits(link) && slices.ContainsFunc(aliases[i], fits) {
+				*via = append(slices.Clip(*via), link)
 			}
 		}
 	}
-	return extended
 }
 
 func addressesInVRF(snapshot *host.Snapshot) addrset.Set {

@@ -3,6 +3,8 @@ package nft
 import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"portguard/internal/policy"
 )
 
 // layout is the table as it should be.
@@ -13,7 +15,9 @@ type layout struct {
 	chains   []*chain
 	sets     []*set
 	counters []string
-	guarded  guardedPorts
+	// judged holds the ports on which a rule can drop or audit.
+	judged policy.PortSet
+	bans   []banSet
 	// kept names the sets that may stay though no rule uses them.
 	kept map[string]bool
 	// named holds the names of the chains and sets so far.
@@ -74,19 +78,16 @@ func (l *layout) use(s *set) string {
 
 // newLayout takes what it can from earlier, which may be nil.
 func newLayout(in inputs, earlier *layout) *layout {
-	l := &layout{kept: map[string]bool{}, named: map[string]bool{}, zones: map[zoneKey][]shard{}}
+	l := &layout{judged: in.judged, bans: in.bans, kept: map[string]bool{}, named: map[string]bool{}, zones: map[zoneKey][]shard{}}
 	if earlier != nil {
 		l.earlierZones = earlier.zones
 	}
 	l.chain(digestPrefix + in.ruleset.Digest())
-	l.guarded = guardedBy(in.ruleset)
 	l.addRules(in)
-	if len(l.guarded) > 0 {
-		l.addExemptions(in)
-		l.addRecording(in)
-		l.addArrivals(in)
-		l.addDepartures()
-	}
+	l.addBarring(in)
+	l.addRecording(in)
+	l.addArrivals(in)
+	l.addDepartures(in)
 	l.addPodGuard(&in.ruleset.PodGuard)
 	l.chain(l.fingerprint())
 	l.earlierZones = nil

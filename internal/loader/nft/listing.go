@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -28,7 +29,9 @@ type listing struct {
 	rules   map[string][]attrs
 	sets    map[string]attrs
 	objects map[object]attrs
-	// handles differs once a table, set or rule was added or deleted: the kernel never reuses a handle.
+	// bans holds the sets of bans in the order in which they were made, as their rules are.
+	bans []banSet
+	// handles differs once a table, set or rule was added or deleted, other than for bans: the kernel never reuses a handle.
 	handles [sha256.Size]byte
 }
 
@@ -64,8 +67,9 @@ func (c *conn) listTable() (*listing, error) {
 			return nil, err
 		}
 		for _, item := range items {
-			part.keep(item)
-			handles = append(handles, item.Get(part.handle)...)
+			if part.keep(item); !isForBans(part.kind, item) {
+				handles = append(handles, item.Get(part.handle)...)
+			}
 		}
 	}
 	s.handles = sha256.Sum256(handles)
@@ -83,6 +87,9 @@ func (s *listing) keepChain(item attrs) {
 func (s *listing) keepSet(item attrs) {
 	if item.Number(unix.NFTA_SET_FLAGS)&unix.NFT_SET_ANONYMOUS == 0 {
 		s.sets[item.Name(unix.NFTA_SET_NAME)] = item
+	}
+	if bans, ok := parseBanSet(item.Name(unix.NFTA_SET_NAME)); ok && !slices.Contains(s.bans, bans) {
+		s.bans = append(s.bans, bans)
 	}
 }
 

@@ -84,6 +84,11 @@ func routeType(lookup expr.Fib) code {
 	return encode(&lookup)
 }
 
+// within matches packets up to a rate.
+func within(rate policy.Rate) code {
+	return encode(&expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(rate.Count), Unit: expr.LimitTime(rate.Per / time.Second), Burst: rate.Count})
+}
+
 func count(counter string) code {
 	return expression("objref", attrs{}.Uint32(unix.NFTA_OBJREF_IMM_TYPE, unix.NFT_OBJECT_COUNTER).
 		Text(unix.NFTA_OBJREF_IMM_NAME, counter))
@@ -103,6 +108,10 @@ func hostOrder(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n
 func portKey(n uint16) []byte   { return binary.BigEndian.AppendUint16(nil, n) }
 
 func isProtocol(p policy.Protocol) code { return join(meta(expr.MetaKeyL4PROTO), equals(byte(p))) }
+
+func isNotProtocol(p policy.Protocol) code {
+	return join(meta(expr.MetaKeyL4PROTO), compare(expr.CmpOpNeq, byte(p)))
+}
 
 // isNamed matches an interface's exact name or kind.
 func isNamed(key expr.MetaKey, name string) code {

@@ -2,13 +2,10 @@ package nft
 
 import (
 	"fmt"
-	"maps"
-	"slices"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"portguard/internal/addrset"
 	"portguard/internal/policy"
 )
 
@@ -27,6 +24,11 @@ func (l *layout) addPodGuard(g *policy.PodGuard) {
 	}
 	base, byPort := l.typedChain("nat", podChain, unix.NF_INET_POST_ROUTING, podPriority), l.chain("pod_ports")
 	l.whereIn(base, arriving.peer, "(pods)", g.Pods, goTo(byPort.name))
+	var pings [len(families)]*chain
+	for i, f := range families {
+		pings[i] = l.chain("pod_ping" + f.suffix)
+		byPort.add("", f.icmpIs(f.echoRequest), goTo(pings[i].name))
+	}
 	for i, r := range g.Rules {
 		decide := accept()
 		if !r.Public {
@@ -34,8 +36,17 @@ func (l *layout) addPodGuard(g *policy.PodGuard) {
 		}
 		byNode := l.chain(fmt.Sprintf("pod_nodes_%d", i))
 		l.whereIn(byNode, leaving.peer, "(nodes)", r.Nodes, decide)
-		for _, match := range l.matchDestinationPorts(r.Ports) {
-			byPort.add(r.Name, match, jump(byNode.name))
+		for _, protocol := range withPorts(r.Ports) {
+			ports := portSet("pod_ports", only(r.Ports, protocol), 0)
+			byPort.add(r.Name, isProtocol(protocol), arriving.localPort(), isIn(l.use(ports)), jump(byNode.name))
+		}
+		if named := without(portless(r.Ports), policy.Ping4, policy.Ping6); len(named) > 0 {
+			byPort.add(r.Name, l.isOneOf(named), jump(byNode.name))
+		}
+		for i, f := range families {
+			if r.Names(f.ping, 0) {
+				pings[i].add(r.Name, jump(byNode.name))
+			}
 		}
 	}
 }
@@ -45,35 +56,9 @@ func (l *layout) addPodRule(r policy.PodRule) string {
 	l.whereIn(c, arriving.peer, "(admitted)", r.Admitted, accept())
 	c.add("the node's own address in the pod range", routeType(expr.Fib{FlagSADDR: true}), equals(hostOrder(unix.RTN_LOCAL)...), accept())
 	if r.Enforces() {
-		enforce(c, r.Name)
+		countDropped(c, r.Name, drop())
 	} else {
 		l.countAudited(c, r.Name)
 	}
 	return c.name
-}
-
-// whereIn tries the shards one by one: three searches in a row could nest too deep, and only first packets come here.
-func (l *layout) whereIn(c *chain, address func(family) field, label string, members addrset.Set, action code) {
-	for _, f := range families {
-		for _, part := range l.shardsOf(policy.IPSet{Name: label, Members: members}, f) {
-			c.add("", f.load(address), isIn(l.use(part.set)), action)
-		}
-	}
-}
-
-// matchDestinationPorts returns one match for each protocol.
-func (l *layout) matchDestinationPorts(ports []policy.PortRange) (matches []code) {
-	byProtocol := map[policy.Protocol][]addrset.Range{}
-	for _, r := range ports {
-		numbers := addrset.Range{First: addrset.Addr{Lo: uint64(r.First)}, Last: addrset.Addr{Lo: uint64(r.Last)}}
-		byProtocol[r.Protocol] = append(byProtocol[r.Protocol], numbers)
-	}
-	for _, protocol := range slices.Sorted(maps.Keys(byProtocol)) {
-		match := isProtocol(protocol)
-		if protocol.HasPorts() {
-			match = join(match, arriving.localPort(), isIn(l.use(intervalSet("pod_ports", portsKey, byProtocol[protocol]))))
-		}
-		matches = append(matches, match)
-	}
-	return matches
 }

@@ -121,9 +121,12 @@ func dynamicSet(name string, key keyType, size int, timeout time.Duration) *set 
 	}
 	return &set{
 		name: name, key: key, flags: unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL,
-		extra: sized(size).Uint64(unix.NFTA_SET_TIMEOUT, uint64(timeout.Milliseconds())).
-			Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(collection.Milliseconds())),
+		extra: join(sized(size).Uint64(unix.NFTA_SET_TIMEOUT, uint64(timeout.Milliseconds())), collectedEvery(collection)),
 	}
+}
+
+func collectedEvery(interval time.Duration) attrs {
+	return attrs{}.Uint32(unix.NFTA_SET_GC_INTERVAL, uint32(interval.Milliseconds()))
 }
 
 func sized(elements int) attrs {

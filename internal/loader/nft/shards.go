@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 
 	"portguard/internal/addrset"
+	"portguard/internal/policy"
 )
 
 // A zone of up to largestShard ranges, such as a cluster of 5,000 nodes, is one set: that is quickest for packets.
@@ -50,4 +51,15 @@ func startsShard(a addrset.Addr) bool {
 	const goldenRatio = 0x9e3779b97f4a7c15
 	mixed := (a.Hi*goldenRatio ^ a.Lo) * goldenRatio
 	return (mixed^mixed>>32)*goldenRatio>>55 == 0
+}
+
+func (l *layout) shardsOf(s policy.IPSet, f family) []shard {
+	key := zoneKey{"from" + f.suffix + "_" + identifier(s.Name), s.Members.Digest()}
+	if l.zones[key] == nil {
+		l.zones[key] = l.earlierZones[key]
+	}
+	if l.zones[key] == nil {
+		l.zones[key] = cutZone(key.label, f, s.Members.RangesOf(f.Family))
+	}
+	return l.zones[key]
 }

@@ -43,7 +43,10 @@ type Table struct {
 	watchers watchers
 }
 
-var _ layer.Layer = (*Table)(nil)
+var (
+	_ layer.Layer = (*Table)(nil)
+	_ layer.Bans  = (*Table)(nil)
+)
 
 // New returns the fallback. It touches nothing.
 func New() *Table { return &Table{intact: map[string]bool{}} }
@@ -71,6 +74,7 @@ func (t *Table) Inspect(want layer.Want) (reading layer.Reading, err error) {
 			reading.Drift = []string{fmt.Sprintf("table inet %s is there though the policy is disabled", tableName)}
 		}
 		reading.Present, reading.Digest = t.found.table != nil, t.found.digest()
+		reading.HoldsBans = len(t.found.bans) > 0
 		return nil
 	})
 	return reading, err
@@ -96,12 +100,16 @@ func (t *Table) relist(c *conn) error {
 
 func (t *Table) compare(c *conn, want layer.Want) (*diff, error) {
 	in := inputsOf(want)
-	if identity := in.identity(); identity != t.identity {
-		t.wanted, t.identity, t.settled = newLayout(in, t.wanted), identity, nil
-	}
+	identity := in.identity()
 	for attempt := 1; ; attempt++ {
-		if err := t.relist(c); err != nil || t.settled != nil {
-			return t.settled, err
+		if err := t.relist(c); err != nil {
+			return nil, err
+		}
+		if in.bans = t.found.bans; identity != t.identity || !slices.Equal(in.bans, t.wanted.bans) {
+			t.wanted, t.identity, t.settled = newLayout(in, t.wanted), identity, nil
+		}
+		if t.settled != nil {
+			return t.settled, nil
 		}
 		d, err := compareTables(t.wanted, t.found, func(s *set) (bool, error) { return t.verify(c, s) })
 		if err != nil {
@@ -185,14 +193,14 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 // commit makes a change. Flows that cannot be recorded do not stop it.
 func (t *Table) commit(c *conn, d *diff, flows []host.Flow) (unseeded, err error) {
 	defer t.watchers.pause()()
-	seed := func() error {
+	record := func() error {
 		return withConn(func(own *conn) error {
 			defer func() { c.Commits += own.Commits }()
-			return t.wanted.seed(own, flows)
+			return seed(own, flows)
 		})
 	}
 	if err = d.stage(c); err == nil {
-		unseeded = seed()
+		unseeded = record()
 		err = c.Commit(d.switchOver(t.counters.recall()))
 	}
 	if err != nil {
@@ -200,7 +208,7 @@ func (t *Table) commit(c *conn, d *diff, flows []host.Flow) (unseeded, err error
 		return nil, err
 	}
 	if len(d.damagedSets) > 0 {
-		unseeded = seed()
+		unseeded = record()
 	}
 	t.counters.keepOnly(t.wanted.counters)
 	return unseeded, nil
@@ -239,7 +247,7 @@ func explain(err error) error {
 	case isAny(err, unix.ENOENT, unix.EOPNOTSUPP, unix.EAFNOSUPPORT, unix.EPROTO) &&
 		slices.Contains([]int{unix.NFT_MSG_NEWTABLE, unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_NEWSET, unix.NFT_MSG_NEWOBJ, unix.NFT_MSG_NEWRULE}, refused.Kind):
 		return fmt.Errorf("nftables is %w: the kernel lacks a part of it (%w); "+
-			"run `modprobe -a nft_chain_nat nft_fib_inet nft_limit nft_log nfnetlink_log nft_objref`, or set `fallback: none`", layer.ErrUnavailable, err)
+			"run `modprobe -a nft_chain_nat nft_ct nft_fib_inet nft_limit nft_log nfnetlink_log nft_objref nft_reject_inet`, or set `fallback: none`", layer.ErrUnavailable, err)
 	}
 	return fmt.Errorf("change table inet %s: %w", tableName, err)
 }

@@ -9,6 +9,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"portguard/internal/loader/nfnl"
 )
 
 // Watch wakes when the table may have been changed by somebody else, until ctx ends or the socket fails;
@@ -28,7 +30,7 @@ func (t *Table) Watch(ctx context.Context) (<-chan struct{}, error) {
 		defer close(changes)
 		defer t.watchers.delete(c)
 		err := c.Listen(ctx, func(messages []netlink.Message, overflowed bool) {
-			if overflowed || slices.ContainsFunc(messages, aboutOurTable) {
+			if overflowed || slices.ContainsFunc(messages, mayBeDamage) {
 				select {
 				case changes <- struct{}{}:
 				default:
@@ -40,6 +42,10 @@ func (t *Table) Watch(ctx context.Context) (<-chan struct{}, error) {
 		}
 	}()
 	return changes, nil
+}
+
+func mayBeDamage(m netlink.Message) bool {
+	return aboutOurTable(m) && !isForBans(int(m.Header.Type&0xff), nfnl.Body(m))
 }
 
 // watchers holds the sockets that follow nf_tables' notifications.
