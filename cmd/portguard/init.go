@@ -109,9 +109,12 @@ func (a *app) printInit(result *initResult) {
 		t.add("default", result.Default, "all that no rule names")
 	}
 	a.stdout.table(t)
-	next := "portguard apply"
+	next, why := "portguard apply", ""
+	if result.Default != "" {
+		next, why = "portguard run", "\nThat is the daemon, which the package's service starts too. Only it records ports for `portguard suggest`."
+	}
 	if a.config != "" {
 		next += " --config " + a.config
 	}
-	a.stdout.linef("\nCheck the zones and rules in the file, then start auditing with `%s`.", next)
+	a.stdout.linef("\nCheck the zones and rules in the file, then start auditing with `%s`.%s", next, why)
 }

@@ -159,6 +159,7 @@ func ruleNameFor(port Port) string {
 
 // addRule merges rules that differ only in their ports.
 func (d *Draft) addRule(rule DraftRule) {
+	const mostReasons = 3
 	for name, n := rule.Name, 2; ; n++ {
 		i := slices.IndexFunc(d.Rules, func(r DraftRule) bool { return r.Name == rule.Name })
 		if i < 0 {
@@ -166,7 +167,9 @@ func (d *Draft) addRule(rule DraftRule) {
 			return
 		}
 		if same := &d.Rules[i]; slices.Equal(same.Allow, rule.Allow) && slices.Equal(same.To, rule.To) && slices.Equal(same.Via, rule.Via) {
-			same.Ports = union(same.Ports, rule.Ports)
+			if same.Ports = union(same.Ports, rule.Ports); same.Reason != rule.Reason && strings.Count(same.Reason, "; ") < mostReasons-1 {
+				same.Reason += "; " + rule.Reason
+			}
 			return
 		}
 		rule.Name = fmt.Sprintf("%s-%d", name, n)
