@@ -107,3 +107,21 @@ func speaks(from, to net.Conn) probe {
 		return err
 	})
 }
+
+// asks returns a probe that arrives when an echo server answers a socket that is not connected, as a DNS or NTP client's.
+func asks(h *lab.Host, from uint16, to netip.AddrPort) probe {
+	return inBackground(fmt.Sprintf("query from port %d to %s", from, to), func(ctx context.Context) error {
+		socket, err := h.ListenUDP(from)
+		if err != nil {
+			return err
+		}
+		defer socket.Close()
+		defer context.AfterFunc(ctx, func() { _ = socket.SetReadDeadline(time.Now()) })()
+		// Both ways it takes several fragments.
+		query := make([]byte, 4000)
+		if _, err = socket.WriteToUDPAddrPort(query, to); err == nil {
+			_, err = socket.Read(query)
+		}
+		return err
+	})
+}

@@ -145,6 +145,13 @@ func (n *node) countsSince(before counts) map[string]layer.Count {
 	return n.difference(before, n.counts())
 }
 
+func (n *node) countedNothingSince(before counts) {
+	n.t.Helper()
+	if change := n.countsSince(before); len(change) > 0 {
+		n.t.Errorf("packets were counted: %+v", change)
+	}
+}
+
 // difference returns, by name, the rules whose counts changed.
 func (n *node) difference(before, after counts) map[string]layer.Count {
 	change := map[string]layer.Count{}

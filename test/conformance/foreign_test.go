@@ -71,6 +71,29 @@ func (n *node) masquerade(ns *lab.Namespace, port, sourcePort uint16) {
 	}, append(portIs(2, port), portInto(1, sourcePort), &expr.Masq{ToPorts: true, RegProtoMin: 1})...)
 }
 
+// masqueradeAll hides all that leaves by the node's eth0 behind its address, as Docker does.
+func (n *node) masqueradeAll() {
+	n.t.Helper()
+	n.foreignRule(n.Namespace, nftables.Chain{
+		Name: "masquerading", Type: nftables.ChainTypeNAT,
+		Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
+	}, &expr.Meta{Key: expr.MetaKeyOIFNAME, Register: 1}, &expr.Cmp{Register: 1, Data: []byte("eth0\x00")}, &expr.Masq{})
+}
+
+// helpTFTP gives the node's TFTP requests conntrack's helper, as firewalld does.
+func (n *node) helpTFTP() {
+	n.t.Helper()
+	n.nftables(n.Namespace, func(conn *nftables.Conn) {
+		conn.AddObj(&nftables.NamedObj{
+			Table: conn.AddTable(foreignTable), Name: "tftp", Type: nftables.ObjTypeCtHelper,
+			Obj: &expr.CtHelper{Name: "tftp", L3Proto: unix.NFPROTO_INET, L4Proto: unix.IPPROTO_UDP},
+		})
+	})
+	n.foreignRule(n.Namespace, nftables.Chain{Name: "helping", Hooknum: nftables.ChainHookOutput, Priority: nftables.ChainPriorityFilter},
+		append(portIs(2, 69), &expr.Objref{Type: int(nftables.ObjTypeCtHelper), Name: "tftp"})...)
+	n.track()
+}
+
 // notrack exempts one of the node's ports from connection tracking, as Calico does for VXLAN.
 func (n *node) notrack(port uint16) {
 	n.t.Helper()

@@ -88,6 +88,7 @@ type node struct {
 	ruleset *policy.Ruleset
 	// facts is what Kubernetes says, to a policy that asks.
 	facts policy.Facts
+	bans  []policy.Ban
 	// files holds zone files by name.
 	files map[string][]byte
 	// seen holds the names of the probes that have arrived.
@@ -204,6 +205,15 @@ func (n *node) reapply() loader.Result {
 	result, err := n.guard.Apply(n.ruleset, n.snapshot())
 	n.must(err)
 	return result
+}
+
+// ban replaces the bans, as the command does.
+func (n *node) ban(bans ...policy.Ban) {
+	n.t.Helper()
+	slices.SortFunc(bans, func(a, b policy.Ban) int { return a.Prefix.Compare(b.Prefix) })
+	bans = loader.Flatten(bans)
+	n.must(n.guard.ChangeBans(n.bans, bans), n.guard.SpareOwnFlows(bans))
+	n.bans = bans
 }
 
 // restart stands for a new process that takes over the policy in the kernel.

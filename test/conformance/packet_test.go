@@ -50,6 +50,33 @@ func portless(from, to netip.Addr, protocol policy.Protocol) packet {
 	return packet{from: from, to: to, protocol: protocol, port: 10255}
 }
 
+// icmpMessage is an ICMP or ICMPv6 message, whose type stands in for a port.
+func icmpMessage(from, to netip.Addr, kind uint16) packet {
+	if from.Is6() {
+		return packet{from: from, to: to, protocol: policy.ICMPv6, port: kind}
+	}
+	return packet{from: from, to: to, protocol: policy.ICMP, port: kind}
+}
+
+func echoRequest(from, to netip.Addr) packet {
+	if from.Is6() {
+		return icmpMessage(from, to, gp.ICMPv6TypeEchoRequest)
+	}
+	return icmpMessage(from, to, gp.ICMPv4TypeEchoRequest)
+}
+
+func echoReply(from, to netip.Addr) packet {
+	if from.Is6() {
+		return icmpMessage(from, to, gp.ICMPv6TypeEchoReply)
+	}
+	return icmpMessage(from, to, gp.ICMPv4TypeEchoReply)
+}
+
+func (p packet) fromPort(port uint16) packet {
+	p.sourcePort, p.note = port, fmt.Sprint("from port ", port)
+	return p
+}
+
 func (p packet) String() string {
 	return fmt.Sprintf("%s from %s to %s %s", p.protocol, p.from, netip.AddrPortFrom(p.to, p.port), p.note)
 }
@@ -83,6 +110,12 @@ func (p packet) datagram() datagram {
 			SCTPChunk:   gp.SCTPChunk{Type: gp.SCTPChunkTypeInit},
 			InitiateTag: id, AdvertisedReceiverWindowCredit: 1500, OutboundStreams: 1, InboundStreams: 1,
 		})
+	case policy.ICMP:
+		d.body = serialize(&gp.ICMPv4{TypeCode: gp.CreateICMPv4TypeCode(uint8(p.port), 0)}, payload)
+	case policy.ICMPv6:
+		header := gp.ICMPv6{TypeCode: gp.CreateICMPv6TypeCode(uint8(p.port), 0)}
+		_ = header.SetNetworkLayerForChecksum(d.header())
+		d.body = serialize(&header, payload)
 	default:
 		d.body = append(binary.BigEndian.AppendUint32(nil, uint32(p.port)), payload...)
 	}
@@ -220,4 +253,10 @@ func serializeWith(options gopacket.SerializeOptions, parts ...gopacket.Serializ
 		panic(err) // Only a mistake in a test's own table gets here.
 	}
 	return buffer.Bytes()
+}
+
+// answer returns a packet that goes the other way.
+func (p packet) answer() packet {
+	p.from, p.to, p.sourcePort, p.port = p.to, p.from, p.port, p.sourcePort
+	return p
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
+	"net/netip"
 
 	"golang.org/x/sys/unix"
 
@@ -178,4 +179,18 @@ func (w *wire) basics() []want {
 			w.carries(tcp(f.outsider, f.node, openPort)).passes(),
 		}
 	})
+}
+
+// sends makes the node send a packet of any protocol.
+func (n *node) sends(p packet) {
+	n.t.Helper()
+	n.must(unix.Sendto(n.rawSocket(p.to.Is6(), unix.IPPROTO_RAW), p.datagram().bytes(), 0, inFamily(at(p.to, 0))))
+}
+
+// inFamily is sockaddr for a socket of the address's own family.
+func inFamily(to netip.AddrPort) unix.Sockaddr {
+	if to.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
+	}
+	return sockaddr(to)
 }
