@@ -78,6 +78,18 @@ func TestDamageInTheMiddleOfAPassIsReportedAsRepaired(t *testing.T) {
 	}, tcAlone)
 }
 
+func TestAnInterfaceThatGoesInTheMiddleOfAPassIsNoDamage(t *testing.T) {
+	withFrames(t, func(n *node, _ *wire) {
+		eth1 := n.tap("eth1")
+		n.apply(standard)
+		earlier := n.snapshot()
+		n.must(eth1.Close())
+		if result, err := n.guard.Apply(n.ruleset, earlier); err != nil || len(result.Repairs) > 0 {
+			n.t.Errorf("got %+v, %v", result, err)
+		}
+	}, bothLayers)
+}
+
 // damaged checks whether another layer holds after damage, and that the next apply repairs it.
 func (n *node) damaged(wants []want, otherLayerHolds bool) {
 	n.t.Helper()

@@ -92,8 +92,8 @@ func (pl *plan) entries(hasFallback bool) map[uint32]bpfInterface {
 // damage says what has happened to the current generation's attachments.
 func (pl *plan) damage() (damage []string) {
 	for _, iface := range pl.interfaces {
-		found := pl.found.interfaces[iface.Index]
-		if len(found.ours) == 0 && pl.wasCovered(iface) && pl.current.refusal(policy.TC, iface.Index) == "" {
+		found, exists := pl.found.interfaces[iface.Index]
+		if exists && len(found.ours) == 0 && pl.wasCovered(iface) && pl.current.refusal(policy.TC, iface.Index) == "" {
 			damage = append(damage, fmt.Sprintf("the fast path was detached from %q", iface.Name))
 		}
 		if len(found.ours) > 0 && pl.lacksRecorder(iface) && pl.current.isOwn() {
