@@ -166,7 +166,8 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 			if unseeded, err = t.commit(c, d, want.Flows); err != nil {
 				return err
 			}
-			if t.applied == t.identity || d.found.wasGiven(t.wanted) {
+			// A change that takes two steps finds its own leftovers at the second.
+			if t.applied == t.identity || !result.Changed && d.found.wasGiven(t.wanted) {
 				result.Repairs = append(result.Repairs, d.drift...)
 			}
 			result.Changed = result.Changed || len(d.drift) > 0
