@@ -22,7 +22,7 @@ import (
 
 // fleet returns the lists of dual-stack Nodes, no two of which have neighbouring addresses or ranges.
 func fleet(size int) map[string]list {
-	var machines, pods list
+	machines, pods := list{Named: true}, list{}
 	owned := func(i int, cidrs ...string) group {
 		g := group{Owner: fmt.Sprint("node", i)}
 		for _, cidr := range cidrs {

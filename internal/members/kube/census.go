@@ -36,6 +36,7 @@ type census struct {
 	// unmatched holds the Node selectors that are known to match no Node.
 	unmatched []string
 	notes     []Note
+	roster    roster
 }
 
 // takeCensus counts the members in the objects themselves, for direct mode and for the controller. The caller holds mu.
@@ -51,7 +52,9 @@ func (c *Cluster) takeCensus() *census {
 	machines := func(matches func(labels.Labels) bool) list {
 		return list{Groups: append(v.nodeAddresses(matches), servers...), Complete: v.complete(nodes, ciliumNodes, apiEndpoints)}
 	}
-	found.lists[zoneList+policy.ZoneNodes] = machines(labels.Everything().Matches)
+	all := machines(labels.Everything().Matches)
+	all.Named, found.roster.groups = true, all.Groups
+	found.lists[zoneList+policy.ZoneNodes] = all
 	found.lists[zoneList+policy.ZoneControlPlane] = machines(isControlPlane)
 	found.lists[zoneList+policy.ZoneServices] = list{Groups: serviceRanges, Complete: v.complete(serviceCIDRs)}
 	c.countSelectedNodes(found)

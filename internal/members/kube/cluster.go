@@ -44,6 +44,7 @@ type Cluster struct {
 	ambiguous []string
 	synced    bool
 	notes     []Note
+	changes   *changeLog
 }
 
 // Start follows the API until ctx ends. It does not wait for the API, and a
@@ -75,6 +76,7 @@ func newCluster(options Options) (_ *Cluster, err error) {
 	if c.options, err = options.WithDefaults(); err != nil {
 		return nil, err
 	}
+	c.changes = newChangeLog(c.options.Logger)
 	c.problems = &problems{notes: map[string]Note{}, changed: c.stirred}
 	c.api = &connection{options: &c.options, problems: c.problems}
 	c.recheck = time.AfterFunc(time.Hour, func() { c.update(func() { c.stale = true }) })
@@ -157,6 +159,7 @@ func (c *Cluster) refresh() {
 		if !c.options.Publishing {
 			facts, synced := c.deriveFacts()
 			changed = synced != c.synced || !members.SameFacts(facts, c.facts)
+			c.changes.note(c.facts, facts, c.census)
 			c.facts, c.synced = facts, synced
 		}
 	}

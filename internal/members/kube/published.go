@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"strings"
 	"time"
 
 	"portguard/internal/members/kube/publication"
@@ -70,8 +71,11 @@ func (c *Cluster) readParts(found *census) (index *publication.Part, flaw string
 		if r.part == nil {
 			continue
 		}
+		found.roster.shards = append(found.roster.shards, r.part.Shard)
 		for name, members := range r.part.Shard {
-			found.lists[name] = list{Groups: append(found.lists[name].Groups, group{Members: members})}
+			if !strings.HasPrefix(name, publication.OwnerList) {
+				found.lists[name] = list{Groups: append(found.lists[name].Groups, group{Members: members})}
+			}
 		}
 	}
 	switch index = c.part(c.options.Publication); {

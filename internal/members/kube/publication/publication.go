@@ -76,7 +76,12 @@ type List struct {
 	Groups []Group
 	// Complete is set if every origin of the members was listed in full.
 	Complete bool
+	// Named is set if each group is also published as a list of its own, so that the daemons can name the owner.
+	Named bool
 }
+
+// OwnerList starts the name of such a list, and the owner ends it.
+const OwnerList = "of/"
 
 // Group is the members that come and go with one Node, or with one other object.
 type Group struct {
@@ -94,6 +99,9 @@ func Split(lists map[string]List) (shards [Shards]Shard) {
 			if len(group.Members) > 0 {
 				shard := shards[crc32.ChecksumIEEE([]byte(group.Owner))%Shards]
 				shard[name] = append(shard[name], group.Members...)
+				if list.Named {
+					shard[OwnerList+group.Owner] = append(shard[OwnerList+group.Owner], group.Members...)
+				}
 			}
 		}
 	}
