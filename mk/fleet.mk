@@ -20,4 +20,4 @@ bench-report: build ## Measure `portguard report` over 1,000 snapshots
 	PORTGUARD_TEST_BINARY='$(CURDIR)/bin/portguard' $(GO) test -run '^$$' -bench Report -benchtime 3x ./test/fleet
 
 report-picture: build ## Take docs/report.png again (needs chromium)
-	PORTGUARD_TEST_BINARY='$(CURDIR)/bin/portguard' $(GO) test -count=1 -run TestThePage ./test/fleet -picture '$(CURDIR)/docs/report.png'
+	$(GO) test -count=1 -exec "$(AS_ROOT) 'PORTGUARD_TEST_BINARY=$(CURDIR)/bin/portguard'" -run TestThePage ./test/fleet -picture '$(CURDIR)/docs/report.png'

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"runtime"
 	"strings"
 
 	"golang.org/x/term"
@@ -37,7 +38,9 @@ type Printer struct {
 func NewPrinter(out io.Writer, getenv func(string) string) *Printer {
 	file, ok := out.(*os.File)
 	terminal := ok && term.IsTerminal(int(file.Fd()))
-	return &Printer{Out: out, Terminal: terminal, Coloured: terminal && getenv("NO_COLOR") == "" && getenv("TERM") != "dumb"}
+	// The console of Windows prints the codes as they stand.
+	coloured := terminal && getenv("NO_COLOR") == "" && getenv("TERM") != "dumb" && runtime.GOOS != "windows"
+	return &Printer{Out: out, Terminal: terminal, Coloured: coloured}
 }
 
 func (p *Printer) Write(text []byte) (int, error) {

@@ -70,7 +70,8 @@ func (r *Report) writePage(out io.Writer) error {
 }
 
 func hashSource(text string) string {
-	digest := sha256.Sum256([]byte(text))
+	// A browser reads CRLF as LF, and a checkout on Windows may have it.
+	digest := sha256.Sum256([]byte(strings.ReplaceAll(text, "\r\n", "\n")))
 	return "'sha256-" + base64.StdEncoding.EncodeToString(digest[:]) + "'"
 }
 

@@ -23,8 +23,8 @@ import (
 const (
 	// MaxSize is in bytes.
 	MaxSize = 16 << 20
-	// maxObjects keeps a small text from becoming a great many large values.
-	maxObjects = 100_000
+	// maxEntries keeps a small text from becoming a great many large values.
+	maxEntries = 500_000
 	// maxText is in bytes; a longer text is cut.
 	maxText = 600
 )
@@ -38,16 +38,57 @@ var (
 )
 
 // Parse reads one snapshot. Every text in the result is one printable line.
-func Parse(text []byte) (*Snapshot, error) {
-	if bytes.Count(text, []byte("{")) > maxObjects {
-		return nil, fmt.Errorf("it has more than the limit of %d entries", maxObjects)
+func Parse(text []byte) (*Snapshot, error) { return newReader(bytes.NewReader(text)).next() }
+
+// reader takes snapshots one after the other, as a loop over ssh writes them, and UTF-16, as PowerShell does.
+type reader struct {
+	decoder *json.Decoder
+	in      *meter
+}
+
+func newReader(in io.Reader) reader {
+	m := &meter{in: transform.NewReader(in, unicode.BOMOverride(transform.Nop))}
+	return reader{json.NewDecoder(m), m}
+}
+
+// meter fails once a snapshot is past a limit, which is before any of it is decoded.
+type meter struct {
+	in            io.Reader
+	size, entries int
+	failure       error
+}
+
+func (m *meter) Read(text []byte) (int, error) {
+	const piece = 64 << 10
+	n, err := m.in.Read(text[:min(len(text), piece)])
+	switch m.size, m.entries = m.size+n, m.entries+bytes.Count(text[:n], []byte(",")); {
+	case m.size > MaxSize:
+		m.failure = ErrTooLarge
+	case m.entries > maxEntries:
+		m.failure = fmt.Errorf("it has more than the limit of %d entries", maxEntries)
+	case errors.Is(err, io.EOF):
+		return n, err
+	default:
+		if m.failure = err; err == nil {
+			return n, nil
+		}
 	}
-	// A wrong type leaves the other fields read, so a newer snapshot is known for one whatever it has changed.
+	return 0, m.failure
+}
+
+func (r reader) next() (*Snapshot, error) {
+	r.in.size, r.in.entries = 0, 0
+	// Kind and Version come first, so they are read whatever a newer snapshot has changed.
 	var s Snapshot
-	err := json.NewDecoder(bytes.NewReader(text)).Decode(&s)
-	switch {
-	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), s.Kind != Kind:
-		return nil, whyUnreadable(err)
+	switch err := r.decoder.Decode(&s); {
+	case r.in.failure != nil:
+		return nil, r.in.failure
+	case errors.Is(err, io.EOF):
+		return nil, errEmpty
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return nil, errCut
+	case s.Kind != Kind:
+		return nil, errForeign
 	case s.Version > Version:
 		return nil, fmt.Errorf("it has version %d, and this program reads version %d; use a newer portguard", s.Version, Version)
 	case err != nil:
@@ -62,16 +103,6 @@ func Parse(text []byte) (*Snapshot, error) {
 	}
 	Tame(&s)
 	return &s, nil
-}
-
-func whyUnreadable(err error) error {
-	switch {
-	case errors.Is(err, io.EOF):
-		return errEmpty
-	case errors.Is(err, io.ErrUnexpectedEOF):
-		return errCut
-	}
-	return errForeign
 }
 
 // Tame makes every text that a pointer leads to one short, printable line.
@@ -146,35 +177,23 @@ func (m *Merger) addFile(path string) {
 	m.addStream(path, file)
 }
 
-// addStream takes snapshots one after the other, as a loop over ssh writes them, and UTF-16, as PowerShell does.
 func (m *Merger) addStream(origin string, in io.Reader) {
-	limited := &io.LimitedReader{R: transform.NewReader(in, unicode.BOMOverride(transform.Nop))}
-	decoder := json.NewDecoder(limited)
+	r := newReader(in)
 	for number, place := 1, origin; ; number++ {
 		if number > 1 {
 			place = fmt.Sprintf("%s, snapshot %d", origin, number)
 		}
-		limited.N = MaxSize
-		var text json.RawMessage
-		err := decoder.Decode(&text)
-		_, failed := errors.AsType[*fs.PathError](err)
+		s, err := r.next()
 		switch {
 		case err == nil:
-			var s *Snapshot
-			if s, err = Parse(text); err == nil {
-				m.Add(s, place)
-				continue
+			m.Add(s, place)
+		case errors.Is(err, errEmpty) && number > 1:
+			return
+		default:
+			// Only after a whole snapshot is there any telling where the next begins.
+			if m.skip(place, err); r.in.failure != nil || slices.Contains([]error{errEmpty, errCut, errForeign}, err) {
+				return
 			}
-		case limited.N == 0:
-			err = ErrTooLarge
-		case errors.Is(err, io.EOF) && number > 1:
-			return
-		case !failed:
-			err = whyUnreadable(err)
-		}
-		m.skip(place, err)
-		if text == nil || errors.Is(err, errForeign) {
-			return
 		}
 	}
 }

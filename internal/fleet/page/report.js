@@ -31,6 +31,10 @@ function filter(text) {
 for (const table of tables) {
   const headings = [...table.tHead.rows[0].cells];
   for (const heading of headings) {
+    const cells = [...table.tBodies[0].rows].map((row) => row.cells[heading.cellIndex]);
+    if (table.id !== "matrix" && cells.every((cell) => cell.textContent.trim() === "")) {
+      for (const cell of [heading, ...cells]) cell.hidden = true;
+    }
     const button = document.createElement("button");
     button.append(...heading.childNodes);
     heading.append(button);

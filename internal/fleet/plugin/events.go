@@ -55,6 +55,8 @@ type event struct {
 	SourcePort      uint16     `json:"sourcePort,omitzero"`
 	Destination     netip.Addr `json:"destination,omitzero"`
 	DestinationPort uint16     `json:"destinationPort,omitzero"`
+	OverRate        bool       `json:"overRate,omitzero"`
+	Rejected        bool       `json:"rejected,omitzero"`
 	LeftOut         uint64     `json:"leftOut,omitzero"`
 }
 
@@ -158,14 +160,20 @@ func (f *follower) print(ctx context.Context, e event) error {
 	if e.SourceName != "" {
 		source += " (" + e.SourceName + ")"
 	}
+	var note string
+	if e.OverRate {
+		note = ", over its rate"
+	} else if e.Rejected {
+		note = ", rejected"
+	}
 	switch {
 	case f.format.Name == fleet.JSON:
 		return json.NewEncoder(f.stdout).Encode(e)
 	case e.LeftOut > 0:
 		f.stdout.Linef("%s %s %s left out", e.Time.Local().Format(layout), e.Node, wording.Plural(e.LeftOut, "more packet"))
 	default:
-		f.stdout.Linef("%s %s %-5s %s %s > %s on %s rule %q", e.Time.Local().Format(layout), e.Node, e.Action, e.Protocol,
-			source, endpointText(e.Destination, e.DestinationPort), e.Interface, e.Rule)
+		f.stdout.Linef("%s %s %-5s %s %s > %s on %s rule %q%s", e.Time.Local().Format(layout), e.Node, e.Action, e.Protocol,
+			source, endpointText(e.Destination, e.DestinationPort), e.Interface, e.Rule, note)
 	}
 	return f.stdout.Err
 }

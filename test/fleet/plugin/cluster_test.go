@@ -16,6 +16,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -147,8 +148,7 @@ func (c *cluster) command(args ...string) *exec.Cmd {
 // The time limit for a node is long unless the line sets it.
 func (c *cluster) try(line string, status int, patterns ...string) (string, error) {
 	var output strings.Builder
-	cmd := c.command(append([]string{"--timeout=2m"}, strings.Fields(line)...)...)
-	cmd.Args[2], cmd.Args[3] = cmd.Args[3], cmd.Args[2]
+	cmd := c.command(slices.Insert(strings.Fields(line), 1, "--timeout=2m")...)
 	cmd.Stdout, cmd.Stderr = &output, &output
 	var errs []error
 	if err := c.control.Run(cmd); cmd.ProcessState.ExitCode() != status {

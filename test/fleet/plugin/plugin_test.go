@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -107,15 +108,23 @@ func (c *cluster) testExplain(t *testing.T) {
 	c.expect(t, "explain --from pod/scraper --port 10255", 0, `^pass: 10\.244\.1\.7 to alpha`, `!masqueraded`, `!--to`, `!last saved`)
 	// beta would take the pod for its node, so alpha has to stop it.
 	c.expect(t, "explain --from pod/default/scraper --port 8472/udp beta", 1, `^drop: 10\.244\.1\.7, as it leaves its node, to beta$`, `!^pass`)
+	c.addNode(t, "picky", "scripted", netip.Addr{})
+	c.addGuard(t, system, "picky", func(call call) int {
+		if slices.Contains(call.command, "--from=10.244.1.7") {
+			return says(`{"verdict": "pass", "reason": "pods may"}`, "", 0)(call)
+		}
+		return says(`{"verdict": "drop", "reason": "nodes may not"}`, "", 1)(call)
+	})
+	c.expect(t, "explain --from pod/scraper --port 22 picky", 1, `^drop: 10\.0\.0\.5, if masqueraded, to picky$`, `^pass: 10\.244\.1\.7 to picky$`)
 	c.expect(t, "explain --from pod/default/nobody --port 22", 2, `"nobody" not found`)
 	c.expect(t, "explain --from alpha --port 99999", 2, `--port`, `!no answer`)
 }
 
 func (c *cluster) testEvents(t *testing.T, topology *lab.Topology) {
-	c.expect(t, "events --parallel 1", 2, `that is 2 nodes`)
+	c.expect(t, "events -l kind=real --parallel 1", 2, `that is 2 nodes`)
 	path := filepath.Join(t.TempDir(), "events")
 	output := labtest.Keep(t, func() (*os.File, error) { return os.Create(path) })
-	cmd := c.command("events", "--timeout=2m")
+	cmd := c.command("events", "-l", "kind=real", "--timeout=2m")
 	cmd.Stdout, cmd.Stderr = output, output
 	follower := labtest.Start(t, c.control, cmd)
 	labtest.Eventually(t, func() error {
