@@ -92,11 +92,14 @@ func (t *Table) ChangeBans(change layer.BanChange) error {
 		if err := c.prepareBanSets(ends); err != nil {
 			return err
 		}
-		unseeded := withConn(func(own *conn) error { return seed(own, change.Flows) })
+		var unseeded error
+		if len(change.Flows) > 0 {
+			unseeded = withConn(func(own *conn) error { return seed(own, change.Flows) })
+		}
 		for bans, all := range ends {
 			const perTransaction = 512 // They fit one attribute.
 			for some := range slices.Chunk(slices.Collect(maps.Keys(all)), perTransaction) {
-				if err := changeBans(bans, some, all); err != nil {
+				if err := c.changeBans(bans, some, all); err != nil {
 					return err
 				}
 			}
@@ -141,7 +144,7 @@ func (c *conn) prepareBanSets(ends map[banSet]map[netip.Addr]time.Time) error {
 
 // changeBans adds each element, deletes it, and adds it again if it lasts. Linux 6.1 can neither
 // give an element a new timeout nor delete one that may be absent.
-func changeBans(bans banSet, networks []netip.Addr, ends map[netip.Addr]time.Time) (err error) {
+func (c *conn) changeBans(bans banSet, networks []netip.Addr, ends map[netip.Addr]time.Time) error {
 	// The kernel rounds a timeout down to ticks, and takes none for ever.
 	const longestTick = 10 * time.Millisecond
 	var all, lasting attrs
@@ -165,13 +168,15 @@ func changeBans(bans banSet, networks []netip.Addr, ends map[netip.Addr]time.Tim
 	if len(lasting) > 0 {
 		add(unix.NFT_MSG_NEWSETELEM, netlink.Create, lasting)
 	}
-	// An element may run out between two of the steps, and a hash table may be busy growing.
-	for range attempts {
-		if err = withConn(func(c *conn) error { return c.Commit(&b) }); !isAny(err, unix.ENOENT, unix.EBUSY) {
-			break
+	for attempt := 1; ; attempt++ {
+		// An element may run out between two of the steps, and a hash table may be busy growing.
+		if err := c.Commit(&b); attempt == attempts || !isAny(err, unix.ENOENT, unix.EBUSY) {
+			return err
+		}
+		if err := c.redial(); err != nil {
+			return err
 		}
 	}
-	return err
 }
 
 // Bans returns the bans in order.

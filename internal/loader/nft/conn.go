@@ -50,6 +50,16 @@ func withConn(do func(*conn) error) error {
 	return do(c)
 }
 
+// redial replaces a socket that may hold unread errors.
+func (c *conn) redial() error {
+	fresh, err := dial()
+	if err == nil {
+		go c.Conn.Close()
+		*c = *fresh
+	}
+	return err
+}
+
 // unavailable explains why nf_tables did not answer at all.
 func unavailable(err error) error {
 	switch {

@@ -91,14 +91,17 @@ func leaveBroadcastsToDelivery(c *chain, in inputs, protocol, leave code) {
 
 // addDeliveries judges the node's own copy of what leaveBroadcastsToDelivery let by.
 func (l *layout) addDeliveries(in inputs) {
-	base, c := l.baseChain(deliveryChain, unix.NF_INET_LOCAL_IN, arrivalPriority), l.chain("bridged_broadcast")
-	base.add("", floodedOnABridge(), goTo(c.name))
+	c := l.baseChain(deliveryChain, unix.NF_INET_LOCAL_IN, arrivalPriority)
+	c.add("", meta(expr.MetaKeyPKTTYPE), equals(unix.PACKET_HOST), accept())
 	passLaterFragments(c)
-	l.bar(c, in, arriving)
+	barring, below := l.chain("bridged_barring"), l.chain("bridged_portless")
+	c.add("", floodedOnABridge(), jump(barring.name))
+	l.bar(barring, in, arriving)
 	if slices.Contains(withPorts(l.judged), policy.UDP) {
-		c.add("", isProtocol(policy.UDP), goTo(l.portSearch(in, arriving, policy.UDP)))
+		c.add("", floodedOnABridge(), isProtocol(policy.UDP), goTo(l.portSearch(in, arriving, policy.UDP)))
 	}
-	l.portlessSearch(c, in, arriving)
+	c.add("", floodedOnABridge(), goTo(below.name))
+	l.portlessSearch(below, in, arriving)
 }
 
 // addDepartures sends what may open a flow from a guarded port to the chain of its rule, and follows connections.

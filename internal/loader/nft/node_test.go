@@ -17,6 +17,7 @@ import (
 	"portguard/internal/lab/labtest"
 	"portguard/internal/loader/layer"
 	"portguard/internal/policy"
+	"portguard/internal/policy/policytest"
 )
 
 const (
@@ -31,12 +32,12 @@ const (
 // node is a namespace with a tun device. The kernel has judged a packet by the time that its write returns.
 type node struct {
 	*lab.Namespace
-	t     *testing.T
+	t     testing.TB
 	tun   *lab.Tap
 	table *Table
 }
 
-func newNode(t *testing.T) *node {
+func newNode(t testing.TB) *node {
 	n := &node{Namespace: labtest.Namespace(t), t: t, table: New()}
 	n.tun = labtest.Keep(t, func() (*lab.Tap, error) { return n.Tun(device, node4+"/24", node6+"/64") })
 	return n
@@ -126,6 +127,14 @@ func (n *node) expect(want policy.Action, packet []byte) {
 	}
 }
 
+// expectUnder wants a packet counted under the rule.
+func (n *node) expectUnder(rule string, want policy.Action, packet []byte) {
+	n.t.Helper()
+	if got, id := n.verdict(packet); got != want || id != policy.IDOf(rule) {
+		n.t.Errorf("%s, want %s under %s: %x", got, want, rule, packet)
+	}
+}
+
 // expectSample checks the verdicts of sample().
 func (n *node) expectSample() {
 	n.t.Helper()
@@ -170,6 +179,11 @@ func sampleWith(nodes addrset.Set) layer.Want {
 			{Name: "trial", Mode: policy.Audit, IPSets: []int{0}, Ports: []policy.PortRange{port(policy.UDP, auditedPort)}},
 		},
 	}}
+}
+
+func compiled(t testing.TB, keys string) layer.Want {
+	t.Helper()
+	return layer.Want{Host: &host.Snapshot{}, Ruleset: policytest.CompileKeys(t, keys, policy.Facts{})}
 }
 
 // scaled cuts a size under emulation.

@@ -61,8 +61,14 @@ func TestTheDeepestSearchesFitInTheKernel(t *testing.T) {
 	for i := range uint64(scaled(config.MaxPrefixes)) {
 		zone.AddAddr(addrset.Addr{Lo: 32<<24 + 2*i}.IP(addrset.IPv4))
 	}
-	n, want := newNode(t), sampleWith(zone.Set())
-	rule := &want.Ruleset.Rules[0]
+	n, want := newNode(t), sampleWith(zone.Set().Union(members("172.16.0.0/24")))
+	rs := want.Ruleset
+	rs.IPSets = append(rs.IPSets, policy.IPSet{Name: "cluster", Members: members("10.0.0.0/24")}, rs.IPSets[0])
+	rs.IPSets[2].Via = []string{"eth1"}
+	rs.Cluster, rs.Block = []int{1}, &policy.Rule{Name: policy.BlockedRule, Mode: policy.Enforce, Ports: everyPort, IPSets: []int{2}}
+	want.Host.BridgeNetfilter = true
+	rule := &rs.Rules[0]
+	rule.Rate, rule.Reject = policy.Rate{Count: 10, Per: time.Second}, true
 	for i := range uint16(portFanOut*portFanOut*portFanOut + 1) {
 		rule.Ports = append(rule.Ports, port(policy.UDP, 20000+2*i))
 	}
