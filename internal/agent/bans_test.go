@@ -40,7 +40,7 @@ func listBans(t *testing.T, n *agenttest.Node) []listedBan {
 	return result.Bans
 }
 
-func withInput(t testing.TB, n *agenttest.Node, input string, status int, text string, args ...string) {
+func withInput(t *testing.T, n *agenttest.Node, input string, status int, text string, args ...string) {
 	t.Helper()
 	cmd := n.Command(args...)
 	cmd.Stdin = strings.NewReader(input)

@@ -2,11 +2,9 @@ package agent_test
 
 import (
 	"fmt"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -94,45 +92,4 @@ func BenchmarkRepair(b *testing.B) {
 	slices.Sort(gaps)
 	b.ReportMetric(float64(gaps[len(gaps)/2].Milliseconds()), "median-ms")
 	b.ReportMetric(float64(slices.Max(gaps).Milliseconds()), "worst-ms")
-}
-
-// BenchmarkBan times a ban from the command's start until the outsider's datagrams are dropped, beside
-// 100,000 bans and a zone of 1,000,000 prefixes.
-func BenchmarkBan(b *testing.B) {
-	n := agenttest.New(b)
-	n.Write(n.Path("members.txt"), members+string(labtest.ZoneFile(1_000_000-2)))
-	n.Apply(strings.ReplaceAll(fromZoneFile, "nodes", "cluster"))
-	var list strings.Builder
-	for i := range 100_000 {
-		fmt.Fprintf(&list, "11.%d.%d.%d\n", i>>16, i>>8&255, i&255)
-	}
-	withInput(b, n, list.String(), 0, "Banned 100000", "ban", "-", "--for", "1d", "--reason", "fail2ban sshd")
-	listener := labtest.Keep(b, func() (*net.UDPConn, error) { return n.Node.ListenUDP(4000) })
-	sender := labtest.Keep(b, func() (net.Conn, error) { return n.Outsider.DialContext(b.Context(), "udp", "10.0.0.5:4000") })
-	arrives := func() bool {
-		_, err := sender.Write([]byte("x"))
-		labtest.Check(b, err, listener.SetReadDeadline(time.Now().Add(200*time.Millisecond)))
-		_, err = listener.Read(make([]byte, 1))
-		return err == nil
-	}
-	var delays []time.Duration
-	var cpu time.Duration
-	for b.Loop() {
-		if !arrives() {
-			b.Fatal("the outsider is dropped before the ban")
-		}
-		cmd, started := n.Command("ban", outsider4, "--for", "1h"), time.Now()
-		ban := labtest.Start(b, n.Node.Namespace, cmd)
-		sent := time.Now()
-		for ; time.Since(started) < lab.Patience && arrives(); sent = time.Now() {
-			time.Sleep(time.Millisecond)
-		}
-		labtest.Check(b, ban.Wait())
-		delays, cpu = append(delays, sent.Sub(started)), cpu+cmd.ProcessState.UserTime()+cmd.ProcessState.SystemTime()
-		n.Expect(0, "Unbanned", "unban", outsider4)
-	}
-	slices.Sort(delays)
-	b.ReportMetric(float64(delays[len(delays)/2].Milliseconds()), "median-ms")
-	b.ReportMetric(float64(slices.Max(delays).Milliseconds()), "worst-ms")
-	b.ReportMetric(float64(cpu.Milliseconds())/float64(len(delays)), "cpu-ms")
 }

@@ -94,7 +94,9 @@ rules:
 			reader := follow(n)
 			shows := func(from *lab.Host, network, address, line string) {
 				t.Helper()
-				conn := labtest.Keep(t, func() (net.Conn, error) { return from.DialContext(t.Context(), network, address) })
+				conn := labtest.Keep(t, func() (net.Conn, error) {
+					return lab.Get(from.Namespace, func() (net.Conn, error) { return net.Dial(network, address) })
+				})
 				labtest.Eventually(t, func() error {
 					if _, _ = conn.Write(make([]byte, 8)); !regexp.MustCompile("(?m)" + line + "$").MatchString(reader.Log()) {
 						return fmt.Errorf("no line matches %q", line)

@@ -59,7 +59,7 @@ func Flatten(bans []policy.Ban) (flat []policy.Ban) {
 // ChangeBans replaces some flattened bans by others, in both layers. It reads nothing back.
 func (g *Guard) ChangeBans(before, after []policy.Ban) error {
 	change := layer.BanChange{Lift: banChange(before, after).Lift, Set: after}
-	return g.eachLayer(func(l layer.Layer) error { return bansOf(l).ChangeBans(change) })
+	return g.eachLayer(func(l layer.Layer) error { return l.ChangeBans(change) })
 }
 
 // banChange returns the least that turns one list into the other.
@@ -95,7 +95,7 @@ func (g *Guard) SpareOwnFlows(banned []policy.Ban) error {
 		anywhere := addrset.Of(netip.MustParsePrefix("0.0.0.0/0"), netip.MustParsePrefix("::/0"))
 		flows, err := host.OwnFlows(policy.DefaultPorts, anywhere)
 		if flows = slices.DeleteFunc(flows, func(f host.Flow) bool { return !peers.Contains(f.Peer.Addr()) }); len(flows) > 0 {
-			err = errors.Join(err, g.eachLayer(func(l layer.Layer) error { return bansOf(l).ChangeBans(layer.BanChange{Flows: flows}) }))
+			err = errors.Join(err, g.eachLayer(func(l layer.Layer) error { return l.ChangeBans(layer.BanChange{Flows: flows}) }))
 		}
 		if err != nil {
 			return fmt.Errorf("replies may be dropped on connections that this node had open to the banned: %w", err)
@@ -124,7 +124,7 @@ func (g *Guard) HeldBans(h *host.Snapshot) (HeldBans, error) {
 		reading, err := l.Inspect(layer.Want{Host: h})
 		var bans []policy.Ban
 		if err == nil && reading.Present && reading.HoldsBans {
-			bans, err = bansOf(l).Bans()
+			bans, err = l.Bans()
 		}
 		if err == nil && reading.Present {
 			held[l] = bans
@@ -169,19 +169,7 @@ func (g *Guard) MatchBans(held HeldBans, want []policy.Ban) error {
 		}
 		change := banChange(bans, want)
 		added = append(added, change.Set...)
-		return bansOf(l).ChangeBans(change)
+		return l.ChangeBans(change)
 	})
 	return errors.Join(err, g.SpareOwnFlows(added))
-}
-
-type noBans struct{}
-
-func (noBans) ChangeBans(layer.BanChange) error { return nil }
-func (noBans) Bans() ([]policy.Ban, error)      { return nil, nil }
-
-func bansOf(l layer.Layer) layer.Bans {
-	if bans, ok := l.(layer.Bans); ok {
-		return bans
-	}
-	return noBans{}
 }

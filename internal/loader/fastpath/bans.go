@@ -16,8 +16,6 @@ import (
 	"portguard/internal/policy"
 )
 
-var _ layer.Bans = (*Path)(nil)
-
 // never is the end of a ban that has none.
 const never = math.MaxUint64
 

@@ -88,6 +88,7 @@ type AuditedSource struct {
 
 // Layer is the part of a layer that the loader treats alike. It is safe for concurrent use.
 type Layer interface {
+	Bans
 	// Inspect reads the kernel back and compares it with want, whose Ruleset may be nil.
 	// It changes nothing, and its cost does not grow with the zones.
 	Inspect(want Want) (Reading, error)
