@@ -11,6 +11,7 @@ import (
 
 	"portguard/internal/advise"
 	"portguard/internal/agent"
+	"portguard/internal/console"
 	"portguard/internal/host"
 	"portguard/internal/members"
 	"portguard/internal/members/kube"
@@ -68,7 +69,7 @@ func (a *app) showChange(outcome agent.Outcome, dryRun bool, err error, forPeopl
 	}
 	result.Warnings = orEmpty(append(result.Warnings, outcome.Warnings...))
 	for _, warning := range result.Warnings {
-		a.warnf("%s", warning)
+		a.stderr.Warnf("%s", warning)
 	}
 	if err != nil {
 		return err
@@ -82,21 +83,21 @@ func (a *app) printApplied(outcome agent.Outcome, options agent.Options) {
 		case !outcome.Changed:
 			a.printEnforced(outcome, "")
 		case outcome.Revision.Disabled():
-			a.stdout.linef("Would disable the guard. Nothing was changed.")
+			a.stdout.Linef("Would disable the guard. Nothing was changed.")
 		default:
-			a.stdout.linef("Would apply %s. Nothing was changed.", describe(outcome.Revision))
+			a.stdout.Linef("Would apply %s. Nothing was changed.", describe(outcome.Revision))
 		}
 		return
 	}
 	a.printEnforced(outcome, "Applied")
 	if outcome.OnTrial {
-		a.stdout.linef("%s Check that a new connection still gets in, then run `portguard confirm`; otherwise this is undone in %s.",
-			a.stdout.paint(yellow, "On trial."), options.ConfirmWithin)
+		a.stdout.Linef("%s Check that a new connection still gets in, then run `portguard confirm`; otherwise this is undone in %s.",
+			a.stdout.Paint(console.Yellow, "On trial."), options.ConfirmWithin)
 	} else if options.ConfirmWithin > 0 {
-		a.stdout.linef("Nothing is on trial, as this is the last good policy.")
+		a.stdout.Linef("Nothing is on trial, as this is the last good policy.")
 	}
 	if outcome.Target != "" {
-		a.stdout.linef("Confirming replaces the daemon's file, %s.", outcome.Target)
+		a.stdout.Linef("Confirming replaces the daemon's file, %s.", outcome.Target)
 	}
 	if !outcome.OnTrial {
 		a.noteDaemonsFile(outcome.Revision)
@@ -104,7 +105,7 @@ func (a *app) printApplied(outcome agent.Outcome, options agent.Options) {
 	// This is advice after a change that has worked, so trouble in it is no failure.
 	if snapshot, err := host.Read(); err == nil && !outcome.Revision.Disabled() {
 		if line, err := advise.Unnamed(outcome.Revision.Ruleset, snapshot); err == nil && line != "" {
-			a.stdout.linef("%s", line)
+			a.stdout.Linef("%s", line)
 		}
 	}
 }
@@ -113,21 +114,21 @@ func (a *app) printApplied(outcome agent.Outcome, options agent.Options) {
 func (a *app) noteDaemonsFile(kept *state.Revision) {
 	path := cmp.Or(a.getenv("PORTGUARD_CONFIG"), defaultConfig)
 	if text, err := config.ReadFile(path); err == nil && kept != nil && !kept.Disabled() && !bytes.Equal(text, kept.Text.Bytes()) {
-		a.stdout.linef("A daemon that starts enforces %s in its place, unless that would open a port; put this policy there.", path)
+		a.stdout.Linef("A daemon that starts enforces %s in its place, unless that would open a port; put this policy there.", path)
 	}
 }
 
 func (a *app) printEnforced(outcome agent.Outcome, verb string) {
 	switch {
 	case outcome.Revision.Disabled():
-		a.stdout.linef("The mode is disabled: no port is guarded.")
+		a.stdout.Linef("The mode is disabled: no port is guarded.")
 	case !outcome.Changed:
-		a.stdout.linef("Unchanged: the kernel already holds %s.", describe(outcome.Revision))
+		a.stdout.Linef("Unchanged: the kernel already holds %s.", describe(outcome.Revision))
 	case len(outcome.Repairs) == 0:
-		a.stdout.linef("%s %s.", verb, describe(outcome.Revision))
+		a.stdout.Linef("%s %s.", verb, describe(outcome.Revision))
 	}
 	for _, repair := range outcome.Repairs {
-		a.stdout.linef("Repaired: %s.", repair)
+		a.stdout.Linef("Repaired: %s.", repair)
 	}
 }
 
@@ -144,12 +145,12 @@ text stays beside it as FILE` + agent.BackupSuffix + `. It fails if the trial ha
 			outcome, err := a.node().Confirm(cmd.Context())
 			return a.showChange(outcome, false, err, func() {
 				if !outcome.Changed {
-					a.stdout.linef("Unchanged: nothing is on trial, and the policy in force is saved for boot.")
+					a.stdout.Linef("Unchanged: nothing is on trial, and the policy in force is saved for boot.")
 					return
 				}
-				a.stdout.linef("Confirmed: the policy stays, and is saved for boot.")
+				a.stdout.Linef("Confirmed: the policy stays, and is saved for boot.")
 				if outcome.Target != "" {
-					a.stdout.linef("It is now in %s, and any text that it replaced is in %s%s.", outcome.Target, members.Resolved(outcome.Target), agent.BackupSuffix)
+					a.stdout.Linef("It is now in %s, and any text that it replaced is in %s%s.", outcome.Target, members.Resolved(outcome.Target), agent.BackupSuffix)
 				} else {
 					a.noteDaemonsFile(outcome.Revision)
 				}
@@ -170,9 +171,9 @@ to run out. No file is changed, and no daemon enforces that text until it change
 			outcome, err := a.node().Rollback(cmd.Context())
 			return a.showChange(outcome, false, err, func() {
 				if outcome.Changed {
-					a.stdout.linef("Rolled back: the trial is undone.")
+					a.stdout.Linef("Rolled back: the trial is undone.")
 				} else {
-					a.stdout.linef("Unchanged: nothing is on trial.")
+					a.stdout.Linef("Unchanged: nothing is on trial.")
 				}
 			})
 		},

@@ -8,9 +8,7 @@ import (
 	"iter"
 	"math"
 	"net/netip"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 	"unicode"
@@ -20,6 +18,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"portguard/internal/agent"
+	"portguard/internal/console"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/state"
@@ -49,12 +48,12 @@ A member of the zone "cluster" is refused, and so is an SSH peer without --force
 			outcome, err := a.node().Ban(cmd.Context(), prefixes, options)
 			length := "for ever"
 			if options.For > 0 {
-				length = "for " + spanText(options.For)
+				length = "for " + console.SpanText(options.For)
 			}
 			return a.showBanChange(outcome, err, "Banned %s "+length+".", "Unchanged: all of that is banned for at least as long already.")
 		},
 	}
-	cmd.Flags().Var(span{value: &options.For, forEver: "-1"}, "for", "end the ban after this `TIME`, such as 600 (seconds), 90m or 7d (default for ever)")
+	cmd.Flags().Var(console.Span{Value: &options.For, ForEver: "-1"}, "for", "end the ban after this `TIME`, such as 600 (seconds), 90m or 7d (default for ever)")
 	cmd.Flags().StringVar(&options.Reason, "reason", "", "the `TEXT` that \"portguard bans\" shows")
 	cmd.Flags().BoolVar(&options.Force, "force", false, "ban an address that has an SSH connection to this host")
 	return a.withOutputFlag(cmd)
@@ -86,7 +85,7 @@ With --reason, lift only bans that carry it, and with no address all that do.`,
 
 func (a *app) showBanChange(outcome agent.BanOutcome, err error, changed, unchanged string) error {
 	for _, warning := range outcome.Warnings {
-		a.warnf("%s", warning)
+		a.stderr.Warnf("%s", warning)
 	}
 	if err != nil {
 		return err
@@ -97,11 +96,11 @@ func (a *app) showBanChange(outcome agent.BanOutcome, err error, changed, unchan
 	}{len(outcome.Changed) > 0, orEmpty(outcome.Warnings)}, func() {
 		switch len(outcome.Changed) {
 		case 0:
-			a.stdout.linef("%s", unchanged)
+			a.stdout.Linef("%s", unchanged)
 		case 1:
-			a.stdout.linef(changed, banText(outcome.Changed[0]))
+			a.stdout.Linef(changed, banText(outcome.Changed[0]))
 		default:
-			a.stdout.linef(changed, fmt.Sprintf("%d addresses or networks", len(outcome.Changed)))
+			a.stdout.Linef(changed, fmt.Sprintf("%d addresses or networks", len(outcome.Changed)))
 		}
 	})
 }
@@ -188,7 +187,7 @@ func (a *app) bansCommand() *cobra.Command {
 				return err
 			}
 			if list.Damaged {
-				a.warnf("%s", agent.DamagedBans)
+				a.stderr.Warnf("%s", agent.DamagedBans)
 			}
 			rows := make([]banRow, len(list.Bans))
 			for i, ban := range list.Bans {
@@ -203,18 +202,18 @@ func (a *app) bansCommand() *cobra.Command {
 
 func (a *app) printBans(rows []banRow) {
 	if len(rows) == 0 {
-		a.stdout.linef("Nobody is banned.")
+		a.stdout.Linef("Nobody is banned.")
 		return
 	}
-	bans := newTable("ADDRESS", "SINCE", "LEFT", "REASON")
+	bans := console.NewTable("ADDRESS", "SINCE", "LEFT", "REASON")
 	for _, row := range rows {
 		left := "for ever"
 		if row.SecondsLeft != nil {
-			left = spanText(time.Duration(*row.SecondsLeft) * time.Second)
+			left = console.SpanText(time.Duration(*row.SecondsLeft) * time.Second)
 		}
-		bans.add(row.Address, row.Since.Local().Format(time.DateTime), left, row.Reason)
+		bans.Add(row.Address, row.Since.Local().Format(time.DateTime), left, row.Reason)
 	}
-	a.stdout.table(bans)
+	a.stdout.Table(bans)
 }
 
 func banText(prefix netip.Prefix) string {
@@ -222,54 +221,4 @@ func banText(prefix netip.Prefix) string {
 		return prefix.Addr().String()
 	}
 	return prefix.String()
-}
-
-const day = 24 * time.Hour
-
-// span is a flag that takes a length of time as Go spells it, with weeks and days too, or plain seconds.
-type span struct {
-	value *time.Duration
-	// forEver, if it is set, is the text that stands for no end.
-	forEver string
-}
-
-var spanParts = regexp.MustCompile(`^(?:([0-9.]+)w)?(?:([0-9.]+)d)?(?:([0-9.]+)|([0-9.][0-9.a-z]*))?$`)
-
-func (s span) Type() string   { return "string" }
-func (s span) String() string { return spanText(*s.value) }
-
-func (s span) Set(text string) error {
-	const longest = 100 * 365 * day
-	if text == s.forEver && text != "" {
-		*s.value = 0
-		return nil
-	}
-	parts := spanParts.FindStringSubmatch(text)
-	seconds, valid := 0.0, parts != nil && (parts[3] == "" || parts[3] == text)
-	for i, unit := range []time.Duration{7 * day, day, time.Second} {
-		if valid && parts[i+1] != "" {
-			count, err := strconv.ParseFloat(parts[i+1], 64)
-			seconds, valid = seconds+count*unit.Seconds(), err == nil
-		}
-	}
-	if valid && parts[4] != "" {
-		rest, err := time.ParseDuration(parts[4])
-		seconds, valid = seconds+rest.Seconds(), err == nil
-	}
-	if !valid || seconds < 1 || seconds > longest.Seconds() {
-		return errors.New("write a time from 1s to 100 years, such as 600 (seconds), 90m, 12h, 7d or 2w")
-	}
-	*s.value = time.Duration(seconds * float64(time.Second))
-	return nil
-}
-
-// spanText spells whole seconds as span reads them.
-func spanText(d time.Duration) (text string) {
-	for i, unit := range []time.Duration{day, time.Hour, time.Minute, time.Second} {
-		if count := int64(d / unit); count > 0 {
-			text += fmt.Sprintf("%d%c", count, "dhms"[i])
-		}
-		d %= unit
-	}
-	return text
 }

@@ -27,7 +27,7 @@ func (a *app) bootUnitCommand() *cobra.Command {
 		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if bootunit.Abandoned(a.stateDir) {
-				a.warnf("nothing is restored, so the ports are OPEN: no portguard pod has run on this node for %d days of uptime, "+
+				a.stderr.Warnf("nothing is restored, so the ports are OPEN: no portguard pod has run on this node for %d days of uptime, "+
 					"and the saved members are stale", int(bootunit.MaxAbsence.Hours()/24))
 			} else if err := a.restoreCommand().RunE(cmd, args); err != nil {
 				return err

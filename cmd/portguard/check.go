@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/advise"
+	"portguard/internal/console"
 	"portguard/internal/host"
 	"portguard/internal/policy"
 	"portguard/internal/state"
@@ -84,7 +85,7 @@ The exit status is 2 for a mistake and, with --strict, 1 for a warning.`,
 			result := newCheckResult(loaded)
 			a.warnInCheck(loaded)
 			for _, warning := range hostWarnings(loaded.Ruleset) {
-				a.warnf("%s", warning)
+				a.stderr.Warnf("%s", warning)
 				result.Warnings = append(result.Warnings, warning)
 			}
 			warned := len(result.Warnings)+len(result.Waiting) > 0
@@ -105,10 +106,10 @@ func (a *app) warnInCheck(loaded *state.Revision) {
 	}
 	for _, warning := range rs.Warnings {
 		if !warning.UntilKnown {
-			a.warnf("%s", warning)
+			a.stderr.Warnf("%s", warning)
 		}
 	}
-	a.warnf("no members of the cluster are saved here, and `check` does not ask Kubernetes: the rules that need them only audit until it answers")
+	a.stderr.Warnf("no members of the cluster are saved here, and `check` does not ask Kubernetes: the rules that need them only audit until it answers")
 }
 
 // hostWarnings are no mistakes, because the file may be meant for another machine.
@@ -170,42 +171,42 @@ func ruleResults(rules []policy.Rule) []ruleResult {
 
 func (a *app) printCheck(loaded *state.Revision, result checkResult) {
 	if loaded.Disabled() {
-		a.stdout.linef("Valid. The mode is disabled: no port would be guarded.")
+		a.stdout.Linef("Valid. The mode is disabled: no port would be guarded.")
 		return
 	}
 	a.printRulesAndZones(result, longestList, membersShownInTable)
 	for _, hint := range result.Hints {
-		a.stdout.linef("\nHint: %s", hint)
+		a.stdout.Linef("\nHint: %s", hint)
 	}
-	a.stdout.linef("\nValid: %s. Fast path %s, fallback %s.", describe(loaded), result.FastPath, result.Fallback)
+	a.stdout.Linef("\nValid: %s. Fast path %s, fallback %s.", describe(loaded), result.FastPath, result.Fallback)
 }
 
 func (a *app) printRulesAndZones(result checkResult, mostInRule, mostInZone int) {
 	a.printRules(result.Rules, mostInRule)
-	a.stdout.linef("")
+	a.stdout.Linef("")
 	if len(result.Block) > 0 {
-		a.stdout.linef("Blocked on every port: %s", wording.Abridge(result.Block, len(result.Block), mostInRule, ""))
+		a.stdout.Linef("Blocked on every port: %s", wording.Abridge(result.Block, len(result.Block), mostInRule, ""))
 	}
 	if len(result.Addresses) > 0 {
-		a.stdout.linef("Also judged as this node's: %s", wording.Abridge(result.Addresses, len(result.Addresses), mostInRule, ""))
+		a.stdout.Linef("Also judged as this node's: %s", wording.Abridge(result.Addresses, len(result.Addresses), mostInRule, ""))
 	}
-	a.stdout.linef("Essentials, which always pass: %s", strings.Join(result.Essentials, "; "))
+	a.stdout.Linef("Essentials, which always pass: %s", strings.Join(result.Essentials, "; "))
 	if len(result.Elsewhere) > 0 {
-		elsewhere := newTable("NOT ON THIS NODE", "PORTS", "ONLY ON")
+		elsewhere := console.NewTable("NOT ON THIS NODE", "PORTS", "ONLY ON")
 		for _, rule := range result.Elsewhere {
-			elsewhere.add(rule.Name, wording.Abridge(rule.Ports, len(rule.Ports), longestList, "none"), rule.OnNodes)
+			elsewhere.Add(rule.Name, wording.Abridge(rule.Ports, len(rule.Ports), longestList, "none"), rule.OnNodes)
 		}
-		a.stdout.linef("")
-		a.stdout.table(elsewhere)
+		a.stdout.Linef("")
+		a.stdout.Table(elsewhere)
 	}
 	if len(result.Zones) > 0 {
-		zones := newTable("ZONE", "MEMBERS", "VIA", "FROM", "DESCRIPTION")
+		zones := console.NewTable("ZONE", "MEMBERS", "VIA", "FROM", "DESCRIPTION")
 		for _, zone := range result.Zones {
-			zones.add(zone.Name, wording.Abridge(zone.Members, zone.Prefixes, mostInZone, "none"), strings.Join(zone.Via, ", "),
+			zones.Add(zone.Name, wording.Abridge(zone.Members, zone.Prefixes, mostInZone, "none"), strings.Join(zone.Via, ", "),
 				wording.Abridge(zone.From, len(zone.From), mostInZone, ""), zone.Description)
 		}
-		a.stdout.linef("")
-		a.stdout.table(zones.withoutEmpty(2))
+		a.stdout.Linef("")
+		a.stdout.Table(zones.WithoutEmpty(2))
 	}
 }
 
@@ -213,7 +214,7 @@ func (a *app) printRulesAndZones(result checkResult, mostInRule, mostInZone int)
 const unnamedPorts = "all that no rule names"
 
 func (a *app) printRules(rules []ruleResult, most int) {
-	t := newTable("RULE", "MODE", "PORTS", "ALLOW", "ONLY TO", "ONLY VIA", "RATE", "ACTION", "DESCRIPTION")
+	t := console.NewTable("RULE", "MODE", "PORTS", "ALLOW", "ONLY TO", "ONLY VIA", "RATE", "ACTION", "DESCRIPTION")
 	for _, rule := range rules {
 		ports, action := wording.Abridge(rule.Ports, len(rule.Ports), most, "none left by earlier rules"), ""
 		if rule.Name == policy.DefaultRule {
@@ -222,8 +223,8 @@ func (a *app) printRules(rules []ruleResult, most int) {
 		if rule.Reject {
 			action = "reject"
 		}
-		t.add(rule.Name, modeCell(rule.Mode), ports, wording.Abridge(rule.Allow, len(rule.Allow), most, "only localhost"),
+		t.Add(rule.Name, modeCell(rule.Mode), ports, wording.Abridge(rule.Allow, len(rule.Allow), most, "only localhost"),
 			wording.Abridge(rule.To, len(rule.To), most, ""), strings.Join(rule.Via, ", "), rule.Rate, action, rule.Description)
 	}
-	a.stdout.table(t.withoutEmpty(4))
+	a.stdout.Table(t.WithoutEmpty(4))
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/console"
 	"portguard/internal/policy"
 	"portguard/internal/state"
 	"portguard/internal/wording"
@@ -36,7 +37,7 @@ and each count is a lower bound; "portguard status" has each rule's exact count.
 				return err
 			}
 			if !recording {
-				a.warnf("only the daemon keeps this record, and it is not running; `portguard events` follows packets without it")
+				a.stderr.Warnf("only the daemon keeps this record, and it is not running; `portguard events` follows packets without it")
 			}
 			rows := []dropRow{}
 			for _, d := range drops {
@@ -50,7 +51,7 @@ and each count is a lower bound; "portguard status" has each rule's exact count.
 			return a.show(map[string]any{"drops": rows, "recording": recording}, func() { a.printDrops(rows) })
 		},
 	}
-	cmd.Flags().Var(span{value: &since}, "since", "show only those last seen within this `TIME`, such as 12h or 7d")
+	cmd.Flags().Var(console.Span{Value: &since}, "since", "show only those last seen within this `TIME`, such as 12h or 7d")
 	cmd.Flags().StringVar(&rule, "rule", "", "show only the rule with this `NAME`")
 	return a.withOutputFlag(cmd)
 }
@@ -59,20 +60,20 @@ and each count is a lower bound; "portguard status" has each rule's exact count.
 func (a *app) warnUnknownRule(cmd *cobra.Command, name string) {
 	if enforced, err := a.kernelPolicy(cmd.Context()); err == nil {
 		if names := slices.Sorted(maps.Values(enforced.Ruleset.RuleNames())); !slices.Contains(names, name) {
-			a.warnf("%s", wording.Unknown("rule", name, names))
+			a.stderr.Warnf("%s", wording.Unknown("rule", name, names))
 		}
 	}
 }
 
 func (a *app) printDrops(rows []dropRow) {
 	if len(rows) == 0 {
-		a.stdout.linef("No such packet is on record.")
+		a.stdout.Linef("No such packet is on record.")
 		return
 	}
-	drops := newTable("RULE", "ACTION", "SOURCE", "PORT", "AT LEAST", "FIRST", "LAST")
+	drops := console.NewTable("RULE", "ACTION", "SOURCE", "PORT", "AT LEAST", "FIRST", "LAST")
 	for _, d := range rows {
 		port := policy.PortRange{Protocol: d.Drop.Protocol, First: d.Port, Last: d.Port}
-		drops.add(d.Rule, d.Action, d.Source, port, plural(d.Packets, "packet"), d.First.Local().Format(time.DateTime), d.Last.Local().Format(time.DateTime))
+		drops.Add(d.Rule, d.Action, d.Source, port, wording.Plural(d.Packets, "packet"), d.First.Local().Format(time.DateTime), d.Last.Local().Format(time.DateTime))
 	}
-	a.stdout.table(drops)
+	a.stdout.Table(drops)
 }

@@ -43,9 +43,9 @@ type eventPrinter struct{ *app }
 
 func (p eventPrinter) Following(guarded bool) {
 	if !guarded {
-		p.warnf("no policy is in the kernel, so there will be no event until one is applied")
+		p.stderr.Warnf("no policy is in the kernel, so there will be no event until one is applied")
 	}
-	p.stderr.linef("Following dropped and audited packets; Ctrl-C stops.")
+	p.stderr.Linef("Following dropped and audited packets; Ctrl-C stops.")
 }
 
 func (p eventPrinter) Packet(e events.Packet) error {
@@ -58,17 +58,17 @@ func (p eventPrinter) Packet(e events.Packet) error {
 	} else if e.Rejected {
 		note = ", rejected"
 	}
-	p.stdout.linef("%s %-5s %s %s > %s on %s rule %q (%s)%s", e.Time.Format(eventTime), e.Action, e.Protocol,
+	p.stdout.Linef("%s %-5s %s %s > %s on %s rule %q (%s)%s", e.Time.Format(eventTime), e.Action, e.Protocol,
 		endpointText(e.Source, e.SourcePort), endpointText(e.Destination, e.DestinationPort), wording.Escape(e.Interface), e.Rule, e.Layer, note)
-	return p.stdout.err
+	return p.stdout.Err
 }
 
 func (p eventPrinter) LeftOut(e events.LeftOut) error {
 	if p.output.json {
 		return json.NewEncoder(p.stdout).Encode(e)
 	}
-	p.stdout.linef("%s %s left out", e.Time.Format(eventTime), plural(e.Packets, "more packet"))
-	return p.stdout.err
+	p.stdout.Linef("%s %s left out", e.Time.Format(eventTime), wording.Plural(e.Packets, "more packet"))
+	return p.stdout.Err
 }
 
 func endpointText(addr netip.Addr, port uint16) string {

@@ -14,6 +14,7 @@ import (
 
 	"portguard/internal/advise"
 	"portguard/internal/agent"
+	"portguard/internal/console"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/members/kube"
@@ -59,7 +60,7 @@ it judges what a pod sends there through this one. The exit status is 1 if the p
 			question := advise.Question{Packet: packet}
 			question.Published, _ = inventory.Published(snapshot) // It only adds to the answer, and needs privileges.
 			if question.Ban, err = a.node().BanOn(packet.Source); err != nil && !errors.Is(err, fs.ErrPermission) {
-				a.warnf("bans are left out: %v", err)
+				a.stderr.Warnf("bans are left out: %v", err)
 			}
 			answer := advise.Explain(loaded.Ruleset, snapshot, question)
 			answer.Notes = append(answer.Notes, a.notesOnMembers(cmd.Context(), loaded, ofFile)...)
@@ -122,7 +123,7 @@ func (a *app) checkInterface(name string, rs *policy.Ruleset, snapshot *host.Sna
 	if !ofFile && !inVia {
 		return errors.New(problem)
 	}
-	a.warnf("%s", problem)
+	a.stderr.Warnf("%s", problem)
 	return nil
 }
 
@@ -176,9 +177,9 @@ func (a *app) policyToExplain(ctx context.Context, ofFile bool) (*state.Revision
 }
 
 func (a *app) printAnswer(answer advise.Answer) {
-	colours := map[policy.Action]colour{policy.Pass: green, policy.Audited: yellow, policy.Drop: red}
-	a.stdout.linef("%s: %s.", a.stdout.paint(colours[answer.Verdict], string(answer.Verdict)), answer.Reason)
+	colours := map[policy.Action]console.Colour{policy.Pass: console.Green, policy.Audited: console.Yellow, policy.Drop: console.Red}
+	a.stdout.Linef("%s: %s.", a.stdout.Paint(colours[answer.Verdict], string(answer.Verdict)), answer.Reason)
 	for _, note := range answer.Notes {
-		a.stdout.linef("%s.", note)
+		a.stdout.Linef("%s.", note)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/advise"
+	"portguard/internal/console"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/wording"
@@ -91,24 +92,24 @@ func writePolicy(path, text string, overwrite bool) error {
 }
 
 func (a *app) printInit(result *initResult) {
-	a.stdout.linef("Wrote %s, in audit mode.\n", result.File)
-	t := newTable("KIND", "PROPOSED", "WHY")
+	a.stdout.Linef("Wrote %s, in audit mode.\n", result.File)
+	t := console.NewTable("KIND", "PROPOSED", "WHY")
 	add := func(kind string, items []advise.Item) {
 		for _, item := range items {
-			t.add(kind, item.Value, item.Reason)
+			t.Add(kind, item.Value, item.Reason)
 		}
 	}
 	add("zone "+result.NodesZone.Name, result.Nodes)
 	add("zone "+result.PodsZone.Name, result.Pods)
 	add("profile", result.Profiles)
 	for _, rule := range result.Rules {
-		t.add("rule", fmt.Sprintf("%s: %s for %s", rule.Name, wording.Abridge(rule.Ports, len(rule.Ports), 3, ""),
+		t.Add("rule", fmt.Sprintf("%s: %s for %s", rule.Name, wording.Abridge(rule.Ports, len(rule.Ports), 3, ""),
 			wording.Abridge(rule.Allow, len(rule.Allow), 3, "localhost")), rule.Reason)
 	}
 	if result.Default != "" {
-		t.add("default", result.Default, "all that no rule names")
+		t.Add("default", result.Default, "all that no rule names")
 	}
-	a.stdout.table(t)
+	a.stdout.Table(t)
 	next, why := "portguard apply", ""
 	if result.Default != "" {
 		next, why = "portguard run", "\nThat is the daemon, which the package's service starts too. Only it records ports for `portguard suggest`."
@@ -116,5 +117,5 @@ func (a *app) printInit(result *initResult) {
 	if a.config != "" {
 		next += " --config " + a.config
 	}
-	a.stdout.linef("\nCheck the zones and rules in the file, then start auditing with `%s`.%s", next, why)
+	a.stdout.Linef("\nCheck the zones and rules in the file, then start auditing with `%s`.%s", next, why)
 }

@@ -19,7 +19,7 @@ const (
 func (a *app) logger() (log *slog.Logger, drain func()) {
 	queue := &logQueue{lines: make(chan []byte, logBacklog)}
 	drained := make(chan struct{})
-	go queue.copyTo(a.stderr.out, drained)
+	go queue.copyTo(a.stderr.Out, drained)
 	log = slog.New(slog.NewTextHandler(queue, nil))
 	return log, func() {
 		timeout := time.After(logDrainTime)

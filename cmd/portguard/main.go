@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"portguard/internal/console"
 	"portguard/internal/fleet/plugin"
 )
 
@@ -36,12 +37,12 @@ func main() {
 
 // execute runs one command line and returns its exit status.
 func execute(ctx context.Context, args []string, stdout, stderr io.Writer, getenv func(string) string) int {
-	a := &app{stdout: newPrinter(stdout, getenv), stderr: newPrinter(stderr, getenv), getenv: getenv}
+	a := &app{stdout: console.NewPrinter(stdout, getenv), stderr: console.NewPrinter(stderr, getenv), getenv: getenv}
 	root := a.rootCommand()
 	root.SetArgs(append([]string{}, args...)) // nil would make cobra read os.Args
 	err := root.ExecuteContext(ctx)
-	if a.stdout.err != nil && (err == nil || errors.Is(err, errNo)) {
-		err = fmt.Errorf("write the result: %w", a.stdout.err)
+	if a.stdout.Err != nil && (err == nil || errors.Is(err, errNo)) {
+		err = fmt.Errorf("write the result: %w", a.stdout.Err)
 	}
 	switch {
 	case err == nil:

@@ -12,6 +12,7 @@ import (
 
 	"portguard/internal/advise"
 	"portguard/internal/agent"
+	"portguard/internal/console"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/members/kube"
@@ -61,7 +62,7 @@ func (a *app) policyToPlan(ctx context.Context, cluster kube.Options) (loaded *s
 		return loaded, nil, err
 	}
 	if loaded.Policy.Kubernetes {
-		a.stderr.linef("Asking Kubernetes for the members of the cluster...")
+		a.stderr.Linef("Asking Kubernetes for the members of the cluster...")
 	}
 	in, unanswered := agent.AskForMembers(ctx, loaded.Policy, loaded.Facts, cluster, false)
 	fresh, err := state.Resolve(&loaded.Request, in.Facts)
@@ -109,9 +110,9 @@ func (a *app) plan(ctx context.Context, cluster kube.Options) (*planResult, erro
 
 func (a *app) printPlan(result *planResult) {
 	if len(result.Changes) == 0 {
-		a.stdout.linef("No port or source changes.")
+		a.stdout.Linef("No port or source changes.")
 	} else {
-		t := newTable("PORTS", "RULE", "CHANGE")
+		t := console.NewTable("PORTS", "RULE", "CHANGE")
 		for _, change := range result.Changes {
 			ports, rule := wording.Abridge(change.Ports, len(change.Ports), 4, "-"), cmp.Or(change.After.Rule, change.Before.Rule)
 			if rule == policy.DefaultRule && len(change.Ports) > 4 {
@@ -124,73 +125,73 @@ func (a *app) printPlan(result *planResult) {
 				ports += " " + where
 			}
 			for _, effect := range effectsOf(change) {
-				t.add(ports, rule, effect)
+				t.Add(ports, rule, effect)
 				ports, rule = "", ""
 			}
 		}
-		a.stdout.table(t)
+		a.stdout.Table(t)
 	}
 	for _, setting := range result.Settings {
-		a.stdout.linef("%s", setting)
+		a.stdout.Linef("%s", setting)
 	}
-	a.stdout.linef("")
+	a.stdout.Linef("")
 	a.printCuts(result.Cuts)
 }
 
-func effectsOf(change policy.Change) []cell {
+func effectsOf(change policy.Change) []console.Cell {
 	switch cmp.Or(change.After.Rule, change.Before.Rule) {
 	case policy.BlockedRule:
 		return effectsOfBlock(change)
 	case policy.AddressesRule:
 		if change.After.Rule == "" {
-			return []cell{{"no longer judged by the rules", red}}
+			return []console.Cell{{"no longer judged by the rules", console.Red}}
 		}
-		return []cell{{"now judged by the rules", green}}
+		return []console.Cell{{"now judged by the rules", console.Green}}
 	}
-	var effects []cell
+	var effects []console.Cell
 	allowed := wording.Abridge(change.After.Allow, len(change.After.Allow), 4, "localhost")
 	switch before, after := change.Before.State, change.After.State; {
 	case before == after:
 	case after == policy.PortEnforced:
-		effects = append(effects, cell{"closed to all but " + allowed, green})
+		effects = append(effects, console.Green.Cell("closed to all but "+allowed))
 	case before == policy.PortEnforced && after == policy.PortAudited:
-		effects = append(effects, cell{"opened to anyone, and audited", red})
+		effects = append(effects, console.Red.Cell("opened to anyone, and audited"))
 	case before == policy.PortEnforced:
-		effects = append(effects, cell{"opened to anyone", red})
+		effects = append(effects, console.Red.Cell("opened to anyone"))
 	case after == policy.PortAudited:
-		effects = append(effects, cell{"still open; audited for all but " + allowed, plain})
+		effects = append(effects, console.Plain.Cell("still open; audited for all but "+allowed))
 	default:
-		effects = append(effects, cell{"still open; no longer audited", plain})
+		effects = append(effects, console.Plain.Cell("still open; no longer audited"))
 	}
 	for _, sources := range change.Gained {
-		effects = append(effects, cell{"now allows " + sourcesText(sources), yellow})
+		effects = append(effects, console.Yellow.Cell("now allows "+sourcesText(sources)))
 	}
 	for _, sources := range change.Lost {
-		effects = append(effects, cell{"no longer allows " + sourcesText(sources), yellow})
+		effects = append(effects, console.Yellow.Cell("no longer allows "+sourcesText(sources)))
 	}
 	if before, after := change.Before, change.After; before.Rate != after.Rate {
-		effects = append(effects, cell{fmt.Sprintf("rate: %s -> %s", cmp.Or(before.Rate, "none"), cmp.Or(after.Rate, "none")), yellow})
+		effects = append(effects, console.Yellow.Cell(fmt.Sprintf("rate: %s -> %s", cmp.Or(before.Rate, "none"), cmp.Or(after.Rate, "none"))))
 	}
 	if actions := map[bool]string{false: "drop", true: "reject"}; change.Before.Reject != change.After.Reject && change.After.State != policy.PortOpen {
-		effects = append(effects, cell{fmt.Sprintf("action: %s -> %s", actions[change.Before.Reject], actions[change.After.Reject]), plain})
+		effects = append(effects, console.Plain.Cell(fmt.Sprintf("action: %s -> %s", actions[change.Before.Reject], actions[change.After.Reject])))
 	}
 	return effects
 }
 
-func effectsOfBlock(change policy.Change) (effects []cell) {
+func effectsOfBlock(change policy.Change) (effects []console.Cell) {
 	switch before, after := change.Before.State, change.After.State; {
 	case after == policy.PortAudited:
-		effects = append(effects, cell{"only audits", plain})
+		effects = append(effects, console.Plain.Cell("only audits"))
 	case before == policy.PortAudited && after == policy.PortEnforced:
-		effects = append(effects, cell{"now drops", green})
+		effects = append(effects, console.Green.Cell("now drops"))
 	case before != after && len(change.Lost)+len(change.Gained) == 0:
-		effects = append(effects, cell{"holds nobody", plain})
+		effects = append(effects, console.Plain.Cell("holds nobody"))
 	}
 	for _, sources := range change.Lost {
-		effects = append(effects, cell{"now blocks " + sourcesText(sources), green})
+		effects = append(effects, console.Green.Cell("now blocks "+sourcesText(sources)))
 	}
 	for _, sources := range change.Gained {
-		effects = append(effects, cell{"no longer blocks " + sourcesText(sources), yellow})
+		effects = append(effects, console.Yellow.Cell("no longer blocks "+sourcesText(sources)))
 	}
 	return effects
 }
@@ -207,24 +208,24 @@ func sourcesText(sources policy.Sources) string {
 func (a *app) printCuts(cuts []inventory.Cut) {
 	const shown = 40
 	if len(cuts) == 0 {
-		a.stdout.linef("No live connection would be cut.")
+		a.stdout.Linef("No live connection would be cut.")
 		return
 	}
-	a.stdout.linef("%s would be cut:\n", a.stdout.paint(red, plural(len(cuts), "live connection")))
-	t := newTable("PEER", "INTERFACE", "PORT", "PROCESS", "RULE")
+	a.stdout.Linef("%s would be cut:\n", a.stdout.Paint(console.Red, wording.Plural(len(cuts), "live connection")))
+	t := console.NewTable("PEER", "INTERFACE", "PORT", "PROCESS", "RULE")
 	for _, cut := range cuts[:min(shown, len(cuts))] {
 		var forwardsTo []string
 		if cut.ForwardedTo.IsValid() {
 			forwardsTo = []string{cut.ForwardedTo.String()}
 		}
-		t.add(endpointText(cut.Peer.Addr(), cut.Peer.Port()), cmp.Or(cut.Interface, "-"), cut.Port, ownerText(cut.Process, forwardsTo), cut.Rule)
+		t.Add(endpointText(cut.Peer.Addr(), cut.Peer.Port()), cmp.Or(cut.Interface, "-"), cut.Port, ownerText(cut.Process, forwardsTo), cut.Rule)
 	}
-	a.stdout.table(t)
+	a.stdout.Table(t)
 	if len(cuts) > shown {
-		a.stdout.linef("and %d more; -o json lists them all", len(cuts)-shown)
+		a.stdout.Linef("and %d more; -o json lists them all", len(cuts)-shown)
 	}
 	if i := slices.IndexFunc(cuts, func(cut inventory.Cut) bool { return cut.SSH }); i >= 0 {
-		a.stdout.linef("\n%s Rule %q drops %s: %s, or `portguard apply` will refuse.",
-			a.stdout.paint(red, "That includes SSH."), cuts[i].Rule, cuts[i].Peer.Addr(), cuts[i].Remedy())
+		a.stdout.Linef("\n%s Rule %q drops %s: %s, or `portguard apply` will refuse.",
+			a.stdout.Paint(console.Red, "That includes SSH."), cuts[i].Rule, cuts[i].Peer.Addr(), cuts[i].Remedy())
 	}
 }

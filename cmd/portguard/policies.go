@@ -11,6 +11,7 @@ import (
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/state"
+	"portguard/internal/wording"
 )
 
 func (a *app) node() agent.Node { return agent.Node{StateDir: a.stateDir, BPFFS: a.bpffs} }
@@ -63,10 +64,10 @@ func (c choice[T]) Set(text string) (err error) {
 // warnAbout prints what a policy has to tell the operator.
 func (a *app) warnAbout(ruleset *policy.Ruleset) {
 	for _, warning := range ruleset.Warnings {
-		a.warnf("%s", warning)
+		a.stderr.Warnf("%s", warning)
 	}
 	for _, waiting := range ruleset.Waiting {
-		a.warnf("%s", waiting)
+		a.stderr.Warnf("%s", waiting)
 	}
 }
 
@@ -78,7 +79,7 @@ func describe(loaded *state.Revision) string {
 			auditing++
 		}
 	}
-	text := plural(len(loaded.Ruleset.Rules), "rule") + " from " + loaded.Origin()
+	text := wording.Plural(len(loaded.Ruleset.Rules), "rule") + " from " + loaded.Origin()
 	switch {
 	case loaded.Ruleset.Mode == policy.Audit:
 		return text + ", in audit mode: nothing is dropped"

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/console"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/probe"
@@ -83,7 +84,7 @@ func (a *app) probe(ctx context.Context, hosts []string, options probeOptions) e
 	}
 	for _, target := range targets {
 		if target.IsThisMachine() {
-			a.warnf("%s is this machine, and loopback is never guarded; probe it from another", target.Address)
+			a.stderr.Warnf("%s is this machine, and loopback is never guarded; probe it from another", target.Address)
 		}
 	}
 	reports, err := a.runProber(ctx, options.prober, targets, checks)
@@ -105,7 +106,7 @@ func (a *app) probeChecks(options probeOptions) ([]probe.Check, error) {
 	// This machine's saved facts are not the target's.
 	request, err := a.source().Read()
 	if errors.Is(err, config.ErrNoFile) && a.config == "" && options.as == "" {
-		a.warnf("there is no policy file here, so the ports of the kubernetes profile are tried; name yours with --config")
+		a.stderr.Warnf("there is no policy file here, so the ports of the kubernetes profile are tried; name yours with --config")
 		request, err = config.Source{Cluster: []string{"127.0.0.1"}}.Read()
 	}
 	if err != nil {
@@ -155,7 +156,7 @@ func withControl(checks []probe.Check, port string) ([]probe.Check, error) {
 }
 
 func (a *app) runProber(ctx context.Context, prober probe.Prober, targets []probe.Target, checks []probe.Check) ([]probe.Report, error) {
-	if a.stderr.terminal {
+	if a.stderr.Terminal {
 		width := 0
 		prober.Progress = func(done, total int) { width, _ = fmt.Fprintf(a.stderr, "\rProbing: %d of %d", done, total) }
 		prober.Progress(0, len(targets)*len(checks))
@@ -174,7 +175,7 @@ func (a *app) findUnreached(reports []probe.Report) error {
 		case first.Rule == controlRule && !first.OK:
 			errs = append(errs, fmt.Errorf("%s does not answer on the control port %d; check that it is up", report.Address, first.Port))
 		case !report.Answered:
-			a.warnf("nothing on %s answered, which is also how a host that is down looks; tell them apart with --control PORT", report.Address)
+			a.stderr.Warnf("nothing on %s answered, which is also how a host that is down looks; tell them apart with --control PORT", report.Address)
 		}
 	}
 	return errors.Join(errs...)
@@ -192,24 +193,24 @@ func countUnexpected(reports []probe.Report) (count int) {
 }
 
 func (a *app) printProbe(result probeResult, reached bool) {
-	t := newTable("HOST", "PORTS", "RULE", "EXPECTED", "FOUND")
+	t := console.NewTable("HOST", "PORTS", "RULE", "EXPECTED", "FOUND")
 	for _, report := range result.Hosts {
 		name := report.Address.String()
 		if !strings.Contains(report.Host, name) {
 			name = report.Host + " (" + name + ")"
 		}
 		for _, group := range report.Groups() {
-			found := cell{string(group.State), green}
+			found := console.Green.Cell(string(group.State))
 			if !group.OK {
-				found = cell{string(group.State) + "  FAIL", red}
+				found = console.Red.Cell(string(group.State) + "  FAIL")
 			}
-			t.add(name, wording.Abridge(group.Ports, len(group.Ports), 4, ""), cmp.Or(group.Rule, "-"), group.Want, found)
+			t.Add(name, wording.Abridge(group.Ports, len(group.Ports), 4, ""), cmp.Or(group.Rule, "-"), group.Want, found)
 		}
 	}
-	a.stdout.table(t)
+	a.stdout.Table(t)
 	if result.OK {
-		a.stdout.linef("\nEvery port is as expected.")
+		a.stdout.Linef("\nEvery port is as expected.")
 	} else if reached {
-		a.stdout.linef("\nNot as expected: %s. On the host, see `portguard status` and `portguard explain`.", plural(countUnexpected(result.Hosts), "port"))
+		a.stdout.Linef("\nNot as expected: %s. On the host, see `portguard status` and `portguard explain`.", wording.Plural(countUnexpected(result.Hosts), "port"))
 	}
 }

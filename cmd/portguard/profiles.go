@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"portguard/internal/console"
 	"portguard/internal/policy/config"
 )
 
@@ -52,12 +53,12 @@ func profileNames() []string {
 
 func (a *app) listProfiles() error {
 	var results []profileResult
-	t := newTable("PROFILE", "RULES", "SUMMARY")
+	t := console.NewTable("PROFILE", "RULES", "SUMMARY")
 	for _, profile := range config.Profiles() {
 		results = append(results, profileResult{profile.Name, profile.Summary, ruleResults(profile.Rules)})
-		t.add(profile.Name, len(profile.Rules), profile.Summary)
+		t.Add(profile.Name, len(profile.Rules), profile.Summary)
 	}
-	return a.show(results, func() { a.stdout.table(t) })
+	return a.show(results, func() { a.stdout.Table(t) })
 }
 
 func (a *app) showProfile(name string, asFile bool) error {

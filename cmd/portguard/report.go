@@ -5,7 +5,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"portguard/internal/console"
 	"portguard/internal/fleet"
 )
 
@@ -31,7 +30,7 @@ and 2 if a file was skipped.`,
 			}
 			merger := fleet.NewMerger()
 			merger.AddFiles(files, cmd.InOrStdin())
-			err := merger.Report(options).Write(&console.Printer{Out: a.stdout, Coloured: a.stdout.coloured}, &format)
+			err := merger.Report(options).Write(a.stdout, &format)
 			if errors.Is(err, fleet.ErrBad) {
 				return errNo
 			}

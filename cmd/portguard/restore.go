@@ -21,11 +21,11 @@ Kubernetes. The boot unit runs this before the network is up. It also undoes a t
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			outcome, err := a.node().Restore(cmd.Context(), a.source(), force)
 			if daemon := agent.DaemonIn(err); daemon != nil {
-				a.stdout.linef("Nothing to restore: the daemon, %s, holds the guard and keeps it enforced.", daemon)
+				a.stdout.Linef("Nothing to restore: the daemon, %s, holds the guard and keeps it enforced.", daemon)
 				return nil
 			}
 			if errors.Is(err, agent.ErrNothingSaved) {
-				return a.showChange(outcome, false, nil, func() { a.stdout.linef("Nothing to restore: no policy is saved in %s.", a.stateDir) })
+				return a.showChange(outcome, false, nil, func() { a.stdout.Linef("Nothing to restore: no policy is saved in %s.", a.stateDir) })
 			}
 			return a.showChange(outcome, false, err, func() { a.printEnforced(outcome, "Restored") })
 		},
@@ -46,12 +46,12 @@ it guarded, and forget the policy that was saved for boot. It reads no policy fi
 			outcome, err := a.node().Remove(cmd.Context())
 			return a.showChange(outcome, false, err, func() {
 				if outcome.Changed {
-					a.stdout.linef("Removed: no port is guarded, and no policy is saved.")
+					a.stdout.Linef("Removed: no port is guarded, and no policy is saved.")
 				} else {
-					a.stdout.linef("Unchanged: the kernel held no guard, and no policy is saved.")
+					a.stdout.Linef("Unchanged: the kernel held no guard, and no policy is saved.")
 				}
 				if _, err := os.Stat(a.configPath()); err == nil {
-					a.stdout.linef("A daemon that starts, as the package's does after a reboot, enforces %s again.", a.configPath())
+					a.stdout.Linef("A daemon that starts, as the package's does after a reboot, enforces %s again.", a.configPath())
 				}
 			})
 		},

@@ -8,9 +8,11 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"portguard/internal/console"
 	"portguard/internal/policy"
 	"portguard/internal/policy/config"
 	"portguard/internal/state"
+	"portguard/internal/wording"
 )
 
 const (
@@ -21,7 +23,7 @@ const (
 
 // app holds what every command shares: the streams and the global flags.
 type app struct {
-	stdout, stderr *printer
+	stdout, stderr *console.Printer
 	getenv         func(string) string
 
 	// config is empty unless a flag or a variable names a file; see configPath.
@@ -173,16 +175,11 @@ func noArguments(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-// warnf prints a warning.
-func (a *app) warnf(format string, args ...any) {
-	a.stderr.linef("%s %s", a.stderr.paint(yellow, "warning:"), fmt.Sprintf(format, args...))
-}
-
 // reportError prints why a command failed. A policy's mistakes start their lines, where editors look for them.
 func (a *app) reportError(err error) {
 	if problems, ok := errors.AsType[policy.Problems](err); ok && err.Error() == problems.Error() {
-		a.stderr.linef("%s", problems)
-		err = fmt.Errorf("the policy has %s; nothing was changed", plural(len(problems), "mistake"))
+		a.stderr.Linef("%s", problems)
+		err = fmt.Errorf("the policy has %s; nothing was changed", wording.Plural(len(problems), "mistake"))
 	}
-	a.stderr.linef("%s %s", a.stderr.paint(red, "portguard:"), strings.TrimSpace(err.Error()))
+	a.stderr.Linef("%s %s", a.stderr.Paint(console.Red, "portguard:"), strings.TrimSpace(err.Error()))
 }

@@ -12,13 +12,14 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
+	"portguard/internal/console"
 	"portguard/internal/lab/labtest"
 )
 
 func noVariables(string) string { return "" }
 
 func visibleCommands() []*cobra.Command {
-	a := &app{stdout: newPrinter(io.Discard, noVariables), stderr: newPrinter(io.Discard, noVariables)}
+	a := &app{stdout: console.NewPrinter(io.Discard, noVariables), stderr: console.NewPrinter(io.Discard, noVariables)}
 	commands := []*cobra.Command{a.rootCommand()}
 	for _, cmd := range commands[0].Commands() {
 		if !cmd.Hidden {
@@ -64,23 +65,11 @@ func openTerminal(t *testing.T) *os.File {
 func TestColourIsOnlyForATerminalThatWantsIt(t *testing.T) {
 	terminal := openTerminal(t)
 	noColour := func(name string) string { return map[string]string{"NO_COLOR": "1"}[name] }
-	if newPrinter(terminal, noVariables).paint(red, "x") == "x" {
+	if console.NewPrinter(terminal, noVariables).Paint(console.Red, "x") == "x" {
 		t.Error("a terminal gets no colour")
 	}
-	if newPrinter(terminal, noColour).paint(red, "x") != "x" || newPrinter(io.Discard, noVariables).paint(red, "x") != "x" {
+	if console.NewPrinter(terminal, noColour).Paint(console.Red, "x") != "x" || console.NewPrinter(io.Discard, noVariables).Paint(console.Red, "x") != "x" {
 		t.Error("colour goes where it is not wanted")
-	}
-}
-
-func TestTablesLineUpAndEscapeControlCharacters(t *testing.T) {
-	var out bytes.Buffer
-	rows := newTable("A", "B")
-	rows.add(cell{"größer", red}, 1)
-	rows.add("a\nb", "")
-	(&printer{out: &out, coloured: true}).table(rows)
-	want := "\x1b[1mA\x1b[0m       \x1b[1mB\x1b[0m\n\x1b[31mgrößer\x1b[0m  1\na\\nb\n"
-	if out.String() != want {
-		t.Errorf("want %q, got %q", want, out.String())
 	}
 }
 

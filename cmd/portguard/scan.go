@@ -14,6 +14,7 @@ import (
 	"portguard/internal/addrset"
 	"portguard/internal/advise"
 	"portguard/internal/agent"
+	"portguard/internal/console"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/loader"
@@ -140,33 +141,33 @@ func (a *app) verifyGuard(ruleset *policy.Ruleset, snapshot *host.Snapshot) ([]s
 }
 
 func (a *app) printScan(result *scanResult) {
-	a.stdout.linef("%s\n", result.judge.heading)
+	a.stdout.Linef("%s\n", result.judge.heading)
 	if len(result.Ports) == 0 {
-		a.stdout.linef("Nothing is listening.")
+		a.stdout.Linef("Nothing is listening.")
 	} else {
-		t := newTable("PORT", "ADDRESS", "PROCESS", "SERVICE", "RULE", "REACHABLE BY")
+		t := console.NewTable("PORT", "ADDRESS", "PROCESS", "SERVICE", "RULE", "REACHABLE BY")
 		for _, port := range result.Ports {
 			owner := ownerText(port.Process, port.ForwardsTo)
 			if port.Origin != inventory.FromSocket {
 				owner = strings.TrimSuffix(strings.ToUpper(string(port.Origin))+" "+owner, " -")
 			}
-			t.add(port.Port, addressesText(port), owner, cmp.Or(port.Service, "-"), cmp.Or(port.Rule, "-"), reachCell(port))
+			t.Add(port.Port, addressesText(port), owner, cmp.Or(port.Service, "-"), cmp.Or(port.Rule, "-"), reachCell(port))
 		}
-		a.stdout.table(t)
+		a.stdout.Table(t)
 		if result.Policy != "unknown" {
-			a.stdout.linef("\n%s", scanAdvice(result))
+			a.stdout.Linef("\n%s", scanAdvice(result))
 		}
 	}
 	a.printWaysRound(result)
 	if len(result.Firewalls) > 0 {
-		a.stdout.linef("\n%s %s. It may drop what portguard allows.", a.stdout.paint(yellow, "Another firewall is active:"), wording.Enumerate(result.Firewalls, "and"))
+		a.stdout.Linef("\n%s %s. It may drop what portguard allows.", a.stdout.Paint(console.Yellow, "Another firewall is active:"), wording.Enumerate(result.Firewalls, "and"))
 	}
 }
 
 // printWaysRound says how to close what NAT lets past the rules.
 func (a *app) printWaysRound(result *scanResult) {
 	if result.Addresses != "" {
-		a.stdout.linef("\nNAT takes in addresses that no interface has. For the rules to apply there, put this in the policy:\n  %s", result.Addresses)
+		a.stdout.Linef("\nNAT takes in addresses that no interface has. For the rules to apply there, put this in the policy:\n  %s", result.Addresses)
 	}
 	var loose []string
 	for _, port := range result.Ports {
@@ -175,7 +176,7 @@ func (a *app) printWaysRound(result *scanResult) {
 		}
 	}
 	if len(loose) > 0 {
-		a.stdout.linef("\nNAT takes %s whatever the destination, so a neighbour who routes another address here passes unjudged.\n"+
+		a.stdout.Linef("\nNAT takes %s whatever the destination, so a neighbour who routes another address here passes unjudged.\n"+
 			"To stop that, add this to the NAT rule: `fib daddr type local`, or with iptables `-m addrtype --dst-type LOCAL`.", wording.Abridge(loose, len(loose), longestList, ""))
 	}
 }
@@ -192,32 +193,32 @@ func addressesText(port advise.Port) string {
 	return text
 }
 
-func reachCell(port advise.Port) cell {
-	c := cell{string(port.Reach), green}
+func reachCell(port advise.Port) console.Cell {
+	c := console.Green.Cell(string(port.Reach))
 	switch port.Reach {
 	case advise.ByZones:
-		c.text = wording.Abridge(port.Allow, len(port.Allow), 4, "-")
+		c.Text = wording.Abridge(port.Allow, len(port.Allow), 4, "-")
 	case advise.ByInterfaces:
-		c = cell{"anyone on those interfaces", plain}
+		c = console.Plain.Cell("anyone on those interfaces")
 	case advise.ByAnyone, advise.ByUnknown:
-		c.colour = plain
+		c.Colour = console.Plain
 	}
 	switch {
 	case port.AuditOnly:
-		c.text += " (the rule only audits)"
+		c.Text += " (the rule only audits)"
 	case port.Unjudged:
-		c.text += " (not in `addresses`)"
+		c.Text += " (not in `addresses`)"
 	case port.Rate != "" && port.Reach != advise.ByLocalhost:
-		c.text += ", at " + port.Rate
+		c.Text += ", at " + port.Rate
 	}
 	if port.Exposed {
-		c = cell{"EXPOSED: " + c.text, red}
+		c = console.Red.Cell("EXPOSED: " + c.Text)
 	}
 	return c
 }
 
 func scanAdvice(result *scanResult) string {
-	found := "Open to anyone: " + plural(result.Exposed, "private port") + "."
+	found := "Open to anyone: " + wording.Plural(result.Exposed, "private port") + "."
 	switch {
 	case result.Exposed == 0:
 		return "No well-known private port is open to anyone."

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"portguard/internal/agent"
+	"portguard/internal/console"
 	"portguard/internal/loader"
 	"portguard/internal/policy"
 	"portguard/internal/wording"
@@ -40,7 +41,7 @@ that it is also the file's present one. The exit status is 1 if it is not ready.
 			}
 			return cmp.Or(a.show(result, func() {
 				if a.printStatus(status); result.Enforced != nil {
-					a.stdout.linef("")
+					a.stdout.Linef("")
 					a.printRulesAndZones(*result.Enforced, math.MaxInt, membersShownInJSON)
 				}
 			}), noIf(!status.Ready))
@@ -58,75 +59,75 @@ type statusResult struct {
 func (a *app) printStatus(status *agent.Status) {
 	a.printSummary(status)
 	if len(status.Interfaces) > 0 {
-		links := newTable("INTERFACE", "FAST PATH", "NOTE")
+		links := console.NewTable("INTERFACE", "FAST PATH", "NOTE")
 		for _, link := range status.Interfaces {
-			links.add(link.Name, link.FastPath, link.Reason)
+			links.Add(link.Name, link.FastPath, link.Reason)
 		}
-		a.stdout.linef("")
-		a.stdout.table(links)
+		a.stdout.Linef("")
+		a.stdout.Table(links)
 	}
 	if len(status.Rules) > 0 {
-		rules := newTable("RULE", "MODE", "DROPPED", "AUDITED", "NOTE")
+		rules := console.NewTable("RULE", "MODE", "DROPPED", "AUDITED", "NOTE")
 		for _, rule := range status.Rules {
-			rules.add(rule.Name, modeCell(rule.Mode), rule.Dropped, rule.Audited, ruleNote(rule))
+			rules.Add(rule.Name, modeCell(rule.Mode), rule.Dropped, rule.Audited, ruleNote(rule))
 		}
 		if status.HiddenPorts > 0 {
-			rules.add(policy.HiddenPorts, modeCell(policy.Enforce), status.HiddenPorts, 0, "")
+			rules.Add(policy.HiddenPorts, modeCell(policy.Enforce), status.HiddenPorts, 0, "")
 		}
-		a.stdout.linef("")
-		a.stdout.table(rules.withoutEmpty(4))
+		a.stdout.Linef("")
+		a.stdout.Table(rules.WithoutEmpty(4))
 	}
 	if len(status.Gaps)+len(status.Drift) > 0 {
-		gaps := newTable("GAP", "DETAIL")
+		gaps := console.NewTable("GAP", "DETAIL")
 		for _, drift := range status.Drift {
-			gaps.add(cell{"drift", red}, drift)
+			gaps.Add(console.Red.Cell("drift"), drift)
 		}
 		for _, gap := range status.Gaps {
-			gaps.add(cell{gap.Name, yellow}, gap.Detail)
+			gaps.Add(console.Yellow.Cell(gap.Name), gap.Detail)
 		}
-		a.stdout.linef("")
-		a.stdout.table(gaps)
+		a.stdout.Linef("")
+		a.stdout.Table(gaps)
 	}
 	if len(status.Warnings)+len(status.Hints) > 0 {
-		a.stdout.linef("")
+		a.stdout.Linef("")
 	}
 	for _, warning := range status.Warnings {
-		a.stdout.linef("%s %s", a.stdout.paint(yellow, "Warning:"), warning)
+		a.stdout.Linef("%s %s", a.stdout.Paint(console.Yellow, "Warning:"), warning)
 	}
 	for _, hint := range status.Hints {
-		a.stdout.linef("Hint: %s", hint)
+		a.stdout.Linef("Hint: %s", hint)
 	}
 }
 
 func (a *app) printSummary(status *agent.Status) {
 	out := a.stdout
-	answer := map[bool]painted{true: out.paint(green, "yes"), false: out.paint(red, "no")}
-	out.linef("Ready:     %s", answer[status.Ready])
-	out.linef("In sync:   %s", answer[status.InSync])
+	answer := map[bool]console.Painted{true: out.Paint(console.Green, "yes"), false: out.Paint(console.Red, "no")}
+	out.Linef("Ready:     %s", answer[status.Ready])
+	out.Linef("In sync:   %s", answer[status.InSync])
 	label := "Reason:"
 	for line := range strings.Lines(status.Reason) {
-		out.linef("%-10s %s", label, wording.Escape(strings.TrimSpace(line)))
+		out.Linef("%-10s %s", label, wording.Escape(strings.TrimSpace(line)))
 		label = ""
 	}
 	if status.Policy != "" {
-		out.linef("Policy:    %s", wording.Escape(strings.TrimSpace(status.Policy+" "+status.Overrides.String())))
+		out.Linef("Policy:    %s", wording.Escape(strings.TrimSpace(status.Policy+" "+status.Overrides.String())))
 	}
 	if status.Mode != "" {
-		out.linef("Mode:      %s", out.paint(modeCell(status.Mode).colour, string(status.Mode)))
+		out.Linef("Mode:      %s", out.Paint(modeCell(status.Mode).Colour, string(status.Mode)))
 	}
 	if status.Trial != nil {
-		out.linef("Trial:     %s left to run `portguard confirm`", plural(status.Trial.SecondsLeft, "second"))
+		out.Linef("Trial:     %s left to run `portguard confirm`", wording.Plural(status.Trial.SecondsLeft, "second"))
 	}
-	out.linef("Daemon:    %s", map[bool]string{true: "running", false: "not running"}[status.Daemon])
-	out.linef("Fallback:  %s", status.Fallback)
+	out.Linef("Daemon:    %s", map[bool]string{true: "running", false: "not running"}[status.Daemon])
+	out.Linef("Fallback:  %s", status.Fallback)
 	if status.Banned > 0 {
-		out.linef("Bans:      %d", status.Banned)
+		out.Linef("Bans:      %d", status.Banned)
 	}
 	if len(status.OtherFirewalls) > 0 {
-		out.linef("Firewalls: %s may also drop what the policy allows", wording.Enumerate(status.OtherFirewalls, "and"))
+		out.Linef("Firewalls: %s may also drop what the policy allows", wording.Enumerate(status.OtherFirewalls, "and"))
 	}
 	if status.Conntrack != nil {
-		out.linef("Conntrack: %d of %d entries", status.Conntrack.Entries, status.Conntrack.Limit)
+		out.Linef("Conntrack: %d of %d entries", status.Conntrack.Entries, status.Conntrack.Limit)
 	}
 }
 
@@ -141,9 +142,9 @@ func ruleNote(rule loader.RuleStatus) string {
 	return strings.Join(notes, ", ")
 }
 
-func modeCell(mode policy.Mode) cell {
+func modeCell(mode policy.Mode) console.Cell {
 	if mode == policy.Enforce {
-		return cell{string(mode), plain}
+		return console.Plain.Cell(string(mode))
 	}
-	return cell{string(mode), yellow}
+	return console.Yellow.Cell(string(mode))
 }

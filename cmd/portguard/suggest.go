@@ -13,6 +13,7 @@ import (
 
 	"portguard/internal/advise"
 	"portguard/internal/agent"
+	"portguard/internal/console"
 	"portguard/internal/host"
 	"portguard/internal/inventory"
 	"portguard/internal/loader"
@@ -62,7 +63,7 @@ The exit status is 1 if it names someone.`,
 	}
 	cmd.Flags().IntVar(&options.Top, "top", 20, "show each rule's `N` busiest sources; 0 shows all")
 	cmd.Flags().BoolVar(&options.Subnets, "subnets", false, "propose each source's /24 or /64, which is more than was seen")
-	cmd.Flags().Var(span{value: &since}, "since", "show only those last seen within this `TIME`, such as 12h or 7d")
+	cmd.Flags().Var(console.Span{Value: &since}, "since", "show only those last seen within this `TIME`, such as 12h or 7d")
 	return a.withOutputFlag(cmd)
 }
 
@@ -117,32 +118,32 @@ func (a *app) readEvidence(ctx context.Context) (seen advise.Evidence, notes []s
 }
 
 func (a *app) printSuggestions(result *suggestResult) {
-	t := newTable("RULE", "SOURCE", "PACKETS", "FIRST SEEN", "LAST SEEN", "PORTS")
+	t := console.NewTable("RULE", "SOURCE", "PACKETS", "FIRST SEEN", "LAST SEEN", "PORTS")
 	for _, rule := range result.Rules {
 		for _, s := range rule.Sources {
-			t.add(rule.Name, s.Address, s.Packets, s.FirstSeen.Local().Format(time.DateTime), s.LastSeen.Local().Format(time.DateTime),
+			t.Add(rule.Name, s.Address, s.Packets, s.FirstSeen.Local().Format(time.DateTime), s.LastSeen.Local().Format(time.DateTime),
 				wording.Abridge(s.Ports, len(s.Ports), 3, ""))
 		}
 	}
 	switch {
 	case result.NamesSomeone():
-		a.stdout.table(t.withoutEmpty(5))
+		a.stdout.Table(t.WithoutEmpty(5))
 	case result.Auditing:
-		a.stdout.linef("Nobody seen so far would be dropped. Next: `portguard plan --mode enforce`.")
+		a.stdout.Linef("Nobody seen so far would be dropped. Next: `portguard plan --mode enforce`.")
 	case result.Recording:
-		a.stdout.linef("Nobody to admit. `portguard drops` shows all who were dropped.")
+		a.stdout.Linef("Nobody to admit. `portguard drops` shows all who were dropped.")
 	default:
-		a.stdout.linef("No rule is auditing, and only the daemon records who is dropped. Without it, use `portguard events`.")
+		a.stdout.Linef("No rule is auditing, and only the daemon records who is dropped. Without it, use `portguard events`.")
 	}
 	remarks := result.remarks()
 	if len(remarks) > 0 {
-		a.stdout.linef("")
+		a.stdout.Linef("")
 	}
 	for _, remark := range remarks {
-		a.stdout.linef("%s", a.stdout.paint(yellow, remark))
+		a.stdout.Linef("%s", a.stdout.Paint(console.Yellow, remark))
 	}
 	if result.YAML != "" {
-		a.stdout.linef("\nTo admit those that you know, merge their entries into the policy:\n\n%s", strings.TrimSpace(result.YAML))
+		a.stdout.Linef("\nTo admit those that you know, merge their entries into the policy:\n\n%s", strings.TrimSpace(result.YAML))
 	}
 }
 
@@ -150,18 +151,18 @@ func (r *suggestResult) remarks() (remarks []string) {
 	for _, rule := range r.Rules {
 		name := strings.TrimSpace(fmt.Sprintf("%q %s", rule.Name, rule.Port))
 		if rule.Omitted > 0 {
-			remarks = append(remarks, fmt.Sprintf("%s: %s left out, here and below; --top 0 shows all.", name, plural(rule.Omitted, "quieter source")))
+			remarks = append(remarks, fmt.Sprintf("%s: %s left out, here and below; --top 0 shows all.", name, wording.Plural(rule.Omitted, "quieter source")))
 		}
 		if rule.Sample {
 			remarks = append(remarks, fmt.Sprintf("%s: this is only a sample. The kernel holds no source for %d of its %s.",
-				name, rule.Unattributed, plural(rule.Audited, "audited packet")))
+				name, rule.Unattributed, wording.Plural(rule.Audited, "audited packet")))
 		}
 		if rule.PortsUnknown() && len(rule.Sources) > 0 {
 			remarks = append(remarks, name+": no rule is proposed without a port, and ports are recorded only while the daemon runs; `portguard events` shows them live.")
 		}
 	}
 	if idle := r.Idle; idle.Sources > 0 {
-		remarks = append(remarks, fmt.Sprintf("Left out: what %s sent to ports on which nothing listens.", plural(idle.Sources, "source")))
+		remarks = append(remarks, fmt.Sprintf("Left out: what %s sent to ports on which nothing listens.", wording.Plural(idle.Sources, "source")))
 		if len(idle.PrivatePorts) > 0 {
 			remarks = append(remarks, fmt.Sprintf("Private addresses tried %s; a service there would need a rule.", wording.Abridge(idle.PrivatePorts, len(idle.PrivatePorts), longestList, "")))
 		}

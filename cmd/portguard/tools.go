@@ -25,7 +25,7 @@ func (a *app) namesPolicy() bool { return a.namesFile() || a.cluster != nil || a
 func (a *app) namesFile() bool {
 	if a.config != "" && a.fromVariable["config"] {
 		if _, err := os.Stat(a.config); errors.Is(err, fs.ErrNotExist) {
-			a.warnf("PORTGUARD_CONFIG names %s, which does not exist", a.config)
+			a.stderr.Warnf("PORTGUARD_CONFIG names %s, which does not exist", a.config)
 			return false
 		}
 	}
@@ -34,7 +34,7 @@ func (a *app) namesFile() bool {
 
 func (a *app) warnEach(notes []string) {
 	for _, note := range notes {
-		a.warnf("%s", note)
+		a.stderr.Warnf("%s", note)
 	}
 }
 

@@ -56,17 +56,17 @@ func (a *app) uninstallClusterCommand() *cobra.Command {
 }
 
 func (a *app) printCleanUp(report uninstall.Report) error {
-	a.stdout.linef("Clean: %d of %s.", report.Clean, plural(report.Nodes, "node"))
+	a.stdout.Linef("Clean: %d of %s.", report.Clean, wording.Plural(report.Nodes, "node"))
 	if report.Done {
 		return nil
 	}
-	a.stdout.linef("Not confirmed:")
+	a.stdout.Linef("Not confirmed:")
 	for _, node := range slices.Sorted(maps.Keys(report.Unconfirmed)) {
-		a.stdout.linef("  %s: %s", node, wording.Escape(report.Unconfirmed[node]))
+		a.stdout.Linef("  %s: %s", node, wording.Escape(report.Unconfirmed[node]))
 	}
-	a.stdout.linef("The clean nodes are OPEN. The DaemonSet stays, and cleans each of the others when it can. To go on:")
-	a.stdout.linef("  - bring the node back, or `kubectl delete node NAME` if it is gone for good; then uninstall again;")
-	a.stdout.linef("  - or finish with `helm uninstall --no-hooks`, and later run `portguard remove` on the node.")
+	a.stdout.Linef("The clean nodes are OPEN. The DaemonSet stays, and cleans each of the others when it can. To go on:")
+	a.stdout.Linef("  - bring the node back, or `kubectl delete node NAME` if it is gone for good; then uninstall again;")
+	a.stdout.Linef("  - or finish with `helm uninstall --no-hooks`, and later run `portguard remove` on the node.")
 	return errNo
 }
 

@@ -31,7 +31,7 @@ func (a *app) versionCommand() *cobra.Command {
 			platform := runtime.GOOS + "/" + runtime.GOARCH
 			result := map[string]string{"version": versionText(), "go": runtime.Version(), "platform": platform}
 			return a.show(result, func() {
-				a.stdout.linef("portguard %s (%s, %s)", versionText(), runtime.Version(), platform)
+				a.stdout.Linef("portguard %s (%s, %s)", versionText(), runtime.Version(), platform)
 			})
 		},
 	})
