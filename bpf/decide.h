@@ -16,13 +16,22 @@
 #include "report.h"
 #include "rules.h"
 
+static __always_inline bool fallback_follows(const struct packet *packet)
+{
+	const struct interface *interface = interface_of(packet);
+	return interface && interface->fallback_follows;
+}
+
 // Whether the packet may be a reply that the record of flows lacks.
-static __always_inline bool may_be_unrecorded(void *ctx, enum hook hook,
+static __always_inline bool may_be_unrecorded(void *ctx, enum hook hook, const struct rule *rule,
 					      const struct packet *packet)
 {
 	const struct host_facts *host = element_at(&host_facts, 0);
-	if ((host && host->defers_replies) ||
-	    (has_dialled_from(packet) && may_be_forgotten(packet)))
+	if (host && host->defers_replies)
+		return true;
+	// Under `default` the record has to hold all that a busy node opens, and may overflow.
+	if (settings.has_default && has_dialled_from(packet) && may_be_forgotten(packet) &&
+	    (rule->is_default || fallback_follows(packet)))
 		return true;
 	// What comes out of an IPsec tunnel passes tc again, but what goes into it never does.
 	struct bpf_xfrm_state state = {};
@@ -36,10 +45,8 @@ static __always_inline bool needs_fallback(const struct rule *rule, const struct
 	const struct host_facts *host = element_at(&host_facts, 0);
 	bool may_be_expected = host && host->has_conntrack_helpers &&
 			       (rule->has_ranges || has_dialled_from(packet));
-	if (!may_be_expected && !(settings.uses_reject && rule->rejects))
-		return false;
-	const struct interface *interface = interface_of(packet);
-	return interface && interface->fallback_follows;
+	return (may_be_expected || (settings.uses_reject && rule->rejects)) &&
+	       fallback_follows(packet);
 }
 
 // Counts a packet that the rule refuses, and returns whether to drop it.
@@ -66,7 +73,8 @@ static __always_inline bool is_exempt(void *ctx, enum hook hook, const struct ru
 	if (packet->opens)
 		return false;
 	return (has_dialled_from(packet) && is_reply(packet)) ||
-	       (settings.has_fallback && rule->enforces && may_be_unrecorded(ctx, hook, packet));
+	       (settings.has_fallback && rule->enforces &&
+		may_be_unrecorded(ctx, hook, rule, packet));
 }
 
 static __always_inline bool must_drop_visible(void *ctx, enum hook hook, struct packet *packet)

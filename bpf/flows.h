@@ -50,6 +50,20 @@ struct {
 	__type(value, bool);
 } own_ports SEC(".maps");
 
+// By hash, the jiffy in which this side last sent in a flow without connections, or zero. Flows
+// share slots, so none is ever pushed out.
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1 << 16);
+	__type(key, __u32);
+	__type(value, __u32);
+} own_questions SEC(".maps");
+
+static __always_inline __u32 *asked_at_of(const struct packet *packet)
+{
+	return element_at(&own_questions, flow_hash(packet) >> (64 - 16));
+}
+
 static __always_inline struct flow flow_of(const struct packet *packet)
 {
 	return (struct flow){
@@ -138,11 +152,12 @@ __noinline int may_be_forgotten(const struct packet *packet)
 {
 	if (!packet)
 		return false;
-	// Only under `default` does the record have to hold every connection of a busy node.
 	if (has_connections(packet->protocol))
-		return settings.has_default;
+		return true;
 	struct flow flow = flow_of(packet);
-	return may_have_asked(packet) && !running_timer(&peer_flows, &flow);
+	const __u32 *asked_at = asked_at_of(packet);
+	return asked_at && *asked_at && is_recent(*asked_at - 1) &&
+	       !running_timer(&peer_flows, &flow);
 }
 
 __noinline int note_peers_datagram(const struct packet *packet)
@@ -196,7 +211,9 @@ __noinline int note_sent(const struct packet *packet, int peer_spoke_first)
 		   (peer_spoke_first && !running_timer(&own_flows, &flow))) {
 		start_timer(&peer_flows, &flow, false);
 	} else {
-		note_asked(packet);
+		__u32 *asked_at = settings.has_default ? asked_at_of(packet) : NULL;
+		if (asked_at)
+			*asked_at = bpf_jiffies64() | 1;
 		open_flow(&flow);
 	}
 	return 0;

@@ -7,7 +7,8 @@
 
 #include "tables.h"
 
-#define SPEAKER_BITS 16
+// The kernel keeps a map of up to 32 KiB in its huge pages. A larger one costs members a TLB miss.
+#define SPEAKER_SLOTS 4000
 #define GOLDEN_RATIO 0x9e3779b97f4a7c15ULL
 
 enum speaker {
@@ -16,17 +17,15 @@ enum speaker {
 	ANY_PEER,      // on a port that no rule names
 };
 
-// The times are in jiffies.
 struct speaker_slot {
-	__u32 fingerprint;
-	__u32 first; // enum speaker
-	__u32 spoke_at;
-	__u32 asked_at; // in any flow of this slot, so that none is ever forgotten
+	__u32 spoke_at; // in jiffies
+	__u16 fingerprint;
+	__u16 first; // enum speaker
 };
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1 << SPEAKER_BITS);
+	__uint(max_entries, SPEAKER_SLOTS);
 	__type(key, __u32);
 	__type(value, struct speaker_slot);
 } speakers SEC(".maps");
@@ -41,11 +40,6 @@ static __always_inline __u64 flow_hash(const struct packet *packet)
 	return hash * GOLDEN_RATIO;
 }
 
-static __always_inline struct speaker_slot *speaker_slot_of(__u64 hash)
-{
-	return element_at(&speakers, hash >> (64 - SPEAKER_BITS));
-}
-
 static __always_inline bool is_recent(__u32 jiffies)
 {
 	return (__u32)bpf_jiffies64() - jiffies <= FLOW_SECONDS * settings.jiffies_per_second;
@@ -55,10 +49,11 @@ static __always_inline bool is_recent(__u32 jiffies)
 static __always_inline enum speaker first_speaker(const struct packet *packet, enum speaker speaker)
 {
 	__u64 hash = flow_hash(packet);
-	struct speaker_slot *slot = speaker_slot_of(hash);
+	struct speaker_slot *slot = element_at(&speakers, (hash >> 32) * SPEAKER_SLOTS >> 32);
 	if (!slot)
 		return speaker;
-	__u32 fingerprint = hash >> SPEAKER_BITS, now = bpf_jiffies64();
+	__u16 fingerprint = hash >> 24;
+	__u32 now = bpf_jiffies64();
 	if (slot->fingerprint != fingerprint || !is_recent(slot->spoke_at)) {
 		slot->fingerprint = fingerprint;
 		slot->first = speaker;
@@ -69,17 +64,4 @@ static __always_inline enum speaker first_speaker(const struct packet *packet, e
 	if (slot->spoke_at != now)
 		slot->spoke_at = now;
 	return slot->first;
-}
-
-static __always_inline void note_asked(const struct packet *packet)
-{
-	struct speaker_slot *slot = speaker_slot_of(flow_hash(packet));
-	if (slot)
-		slot->asked_at = bpf_jiffies64() | 1;
-}
-
-static __always_inline bool may_have_asked(const struct packet *packet)
-{
-	const struct speaker_slot *slot = speaker_slot_of(flow_hash(packet));
-	return slot && slot->asked_at && is_recent(slot->asked_at - 1);
 }

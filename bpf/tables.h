@@ -68,6 +68,7 @@ struct rule {
 	__u32 counter;	   // an index into `counts`
 	bool enforces;
 	bool is_public;
+	bool is_default;
 	bool rejects;
 	bool has_ranges; // and so holds ports that programs pick at random
 };

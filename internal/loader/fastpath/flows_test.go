@@ -229,6 +229,12 @@ func TestUnderDefaultWhatIsForgottenIsLeftToTheFallback(t *testing.T) {
 		c.expect(hasFallback, policy.TCP, ack, "a forgotten connection")
 		c.expect(hasFallback, policy.UDP, 0, "a forgotten question")
 		c.expect(false, policy.TCP, syn, "a bare SYN")
+
+		c.load(compile(t, "default: drop\nrules: [{name: named, ports: [22, 10255, 10255/udp], allow: []}]"))
+		for _, follows := range []bool{false, true} {
+			c.asInterface(t, c.rules, hostWith("eth0"), func(entry *bpfInterface) { entry.FallbackFollows = follows })
+			c.expect(hasFallback && follows, policy.UDP, 0, fmt.Sprint("to a named port, the fallback follows = ", follows))
+		}
 	}
 }
 

@@ -240,8 +240,10 @@ type bpfRule struct {
 	Counter    uint32
 	Enforces   bool
 	IsPublic   bool
+	IsDefault  bool
 	Rejects    bool
 	HasRanges  bool
+	_          [7]byte
 }
 
 type bpfSettings struct {
@@ -275,10 +277,9 @@ type bpfSettings struct {
 
 type bpfSpeakerSlot struct {
 	_           structs.HostLayout
-	Fingerprint uint32
-	First       uint32
 	SpokeAt     uint32
-	AskedAt     uint32
+	Fingerprint uint16
+	First       uint16
 }
 
 type bpfViaMatch struct {
@@ -312,6 +313,7 @@ const (
 	bpfMapOwnConnections  = "own_connections"
 	bpfMapOwnFlows        = "own_flows"
 	bpfMapOwnPorts        = "own_ports"
+	bpfMapOwnQuestions    = "own_questions"
 	bpfMapPeerFlows       = "peer_flows"
 	bpfMapPrefilterBits   = "prefilter_bits"
 	bpfMapRanges4         = "ranges4"
@@ -401,6 +403,7 @@ type bpfMapSpecs struct {
 	OwnConnections  *ebpf.MapSpec `ebpf:"own_connections"`
 	OwnFlows        *ebpf.MapSpec `ebpf:"own_flows"`
 	OwnPorts        *ebpf.MapSpec `ebpf:"own_ports"`
+	OwnQuestions    *ebpf.MapSpec `ebpf:"own_questions"`
 	PeerFlows       *ebpf.MapSpec `ebpf:"peer_flows"`
 	PrefilterBits   *ebpf.MapSpec `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.MapSpec `ebpf:"ranges4"`
@@ -462,6 +465,7 @@ type bpfMaps struct {
 	OwnConnections  *ebpf.Map `ebpf:"own_connections"`
 	OwnFlows        *ebpf.Map `ebpf:"own_flows"`
 	OwnPorts        *ebpf.Map `ebpf:"own_ports"`
+	OwnQuestions    *ebpf.Map `ebpf:"own_questions"`
 	PeerFlows       *ebpf.Map `ebpf:"peer_flows"`
 	PrefilterBits   *ebpf.Map `ebpf:"prefilter_bits"`
 	Ranges4         *ebpf.Map `ebpf:"ranges4"`
@@ -497,6 +501,7 @@ func (m *bpfMaps) Close() error {
 		m.OwnConnections,
 		m.OwnFlows,
 		m.OwnPorts,
+		m.OwnQuestions,
 		m.PeerFlows,
 		m.PrefilterBits,
 		m.Ranges4,

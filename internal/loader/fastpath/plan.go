@@ -69,7 +69,7 @@ func (pl *plan) audits(iface *host.Interface, hasFallback bool) bool {
 func (pl *plan) entries(hasFallback bool) map[uint32]bpfInterface {
 	entries := map[uint32]bpfInterface{0: pl.stackedEntry(&host.Interface{})}
 	awaiting, every := pl.matchVia(pl.awaitsInterface), pl.matchVia(func([]string) bool { return true })
-	needsFallback := hasRejects(pl.rules) || pl.host.ConntrackHelpers
+	needsFallback := hasRejects(pl.rules) || pl.rules.Default() != nil || pl.host.ConntrackHelpers
 	for _, iface := range pl.interfaces {
 		entry := pl.stackedEntry(iface)
 		entry.Audits, entry.Wire = pl.audits(iface, hasFallback), uint32(pl.host.SameWire(iface)[0].Index)

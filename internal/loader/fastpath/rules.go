@@ -76,7 +76,7 @@ func (t *tables) fillRules(rs *policy.Ruleset, counters map[policy.RuleID]uint32
 
 func ruleOf(rule *policy.Rule, counter uint32) bpfRule {
 	r := bpfRule{
-		Counter: counter, Enforces: rule.Mode == policy.Enforce, Rejects: rule.Reject,
+		Counter: counter, Enforces: rule.Mode == policy.Enforce, Rejects: rule.Reject, IsDefault: rule.Name == policy.DefaultRule,
 		HasRanges: slices.ContainsFunc(rule.Ports, func(ports policy.PortRange) bool { return ports.First < ports.Last }),
 	}
 	for _, set := range rule.IPSets {
