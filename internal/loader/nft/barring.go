@@ -55,7 +55,7 @@ func (l *layout) addBarring(in inputs) {
 	for _, protocol := range portProtocols {
 		c.add("", opensFlow(protocol), goTo(toOutsiderChain))
 	}
-	c.add("", l.isOneOf(without(portless(everyPort), policy.Ping4, policy.Ping6)), goTo(toOutsiderChain))
+	c.add("", l.isOneOf(withoutPing(portless(everyPort))), goTo(toOutsiderChain))
 	l.followConnections(c)
 }
 

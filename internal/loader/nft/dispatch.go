@@ -35,13 +35,10 @@ func (l *layout) addArrivals(in inputs) {
 	if in.bars() {
 		c.add("", jump(barringChain))
 	}
-	if protocols := onTheWire(portless(l.judged)); len(protocols) > 0 {
-		below := l.chain(arriving.searchChain("none"))
-		c.add("", l.isOneOf(protocols), goTo(below.name))
+	l.addPortless(c, in, arriving.searchChain("none"), nil, func(below *chain) {
 		passLaterFragments(below)
 		leaveBroadcastsToDelivery(below, in, nil, accept())
-		l.portlessSearch(below, in, arriving)
-	}
+	})
 	c.add("an unguarded port", arriving.localPort(), notIn(l.judgedNumbers()), accept())
 	passLaterFragments(c)
 	leaveBroadcastsToDelivery(c, in, isProtocol(policy.UDP), accept())
@@ -94,14 +91,13 @@ func (l *layout) addDeliveries(in inputs) {
 	c := l.baseChain(deliveryChain, unix.NF_INET_LOCAL_IN, arrivalPriority)
 	c.add("", meta(expr.MetaKeyPKTTYPE), equals(unix.PACKET_HOST), accept())
 	passLaterFragments(c)
-	barring, below := l.chain("bridged_barring"), l.chain("bridged_portless")
+	barring := l.chain("bridged_barring")
 	c.add("", floodedOnABridge(), jump(barring.name))
 	l.bar(barring, in, arriving)
 	if slices.Contains(withPorts(l.judged), policy.UDP) {
 		c.add("", floodedOnABridge(), isProtocol(policy.UDP), goTo(l.portSearch(in, arriving, policy.UDP)))
 	}
-	c.add("", floodedOnABridge(), goTo(below.name))
-	l.portlessSearch(below, in, arriving)
+	l.addPortless(c, in, "bridged_portless", floodedOnABridge(), func(*chain) {})
 }
 
 // addDepartures sends what may open a flow from a guarded port to the chain of its rule, and follows connections.
@@ -110,11 +106,7 @@ func (l *layout) addDepartures(in inputs) {
 	if in.bars() {
 		c.add("", jump(toBarringChain))
 	}
-	if protocols := without(portless(l.judged), policy.Ping4, policy.Ping6); len(protocols) > 0 {
-		below := l.chain(leaving.searchChain("none"))
-		c.add("", l.isOneOf(protocols), goTo(below.name))
-		l.portlessSearch(below, in, leaving)
-	}
+	l.addProtocolSearch(c, in, leaving, nil)
 	below, protocols := l.chain("from_guarded_port"), withPorts(l.judged)
 	c.add("", leaving.localPort(), isIn(l.judgedNumbers()), goTo(below.name))
 	for _, protocol := range protocols {

@@ -40,7 +40,7 @@ func (l *layout) addPodGuard(g *policy.PodGuard) {
 			ports := portSet("pod_ports", only(r.Ports, protocol), 0)
 			byPort.add(r.Name, isProtocol(protocol), arriving.localPort(), isIn(l.use(ports)), jump(byNode.name))
 		}
-		if named := without(portless(r.Ports), policy.Ping4, policy.Ping6); len(named) > 0 {
+		if named := withoutPing(portless(r.Ports)); len(named) > 0 {
 			byPort.add(r.Name, l.isOneOf(named), jump(byNode.name))
 		}
 		for i, f := range families {

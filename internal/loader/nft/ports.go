@@ -34,8 +34,12 @@ func without(protocols []policy.Protocol, some ...policy.Protocol) []policy.Prot
 	return slices.DeleteFunc(slices.Clone(protocols), func(p policy.Protocol) bool { return slices.Contains(some, p) })
 }
 
+func withoutPing(protocols []policy.Protocol) []policy.Protocol {
+	return without(protocols, policy.Ping4, policy.Ping6)
+}
+
 func withoutICMP(protocols []policy.Protocol) []policy.Protocol {
-	return without(protocols, policy.ICMP, policy.ICMPv6, policy.Ping4, policy.Ping6)
+	return without(withoutPing(protocols), policy.ICMP, policy.ICMPv6)
 }
 
 // onTheWire replaces ping by the protocols that carry it.

@@ -47,29 +47,47 @@ func (l *layout) portSearch(in inputs, d direction, protocol policy.Protocol) st
 	})
 }
 
-// portlessSearch adds to c the rules that go to the rule for a protocol without ports, or else accept.
-func (l *layout) portlessSearch(c *chain, in inputs, d direction) {
-	protocols := portless(l.judged)
-	for _, f := range families {
-		// Only an echo request's answer comes back as ICMP, so what leaves goes by that protocol's rule.
-		if d == leaving || !slices.Contains(onTheWire(protocols), f.icmp) {
-			continue
-		}
-		c.add("", f.icmpIs(f.echoRequest), goTo(l.shared(d.searchChain("ping"+f.suffix), func(pings *chain) {
-			for _, r := range in.rules {
-				if r.Names(f.ping, 0) {
-					pings.add(r.Name, l.decideBy(d, &r))
-				}
-			}
-			pings.add("", accept())
-		})))
+// addPortless adds to c the rule that takes what arrives in a guarded protocol without ports, and the chain that decides it.
+func (l *layout) addPortless(c *chain, in inputs, name string, match code, before func(*chain)) {
+	protocols := onTheWire(portless(l.judged))
+	if len(protocols) == 0 {
+		return
 	}
+	below := l.chain(name)
+	c.add("", match, l.isOneOf(protocols), goTo(below.name))
+	before(below)
+	for _, f := range families {
+		if slices.Contains(protocols, f.icmp) {
+			below.add("", f.icmpIs(f.echoRequest), goTo(l.pingSearch(in, f)))
+		}
+	}
+	l.addProtocolSearch(below, in, arriving, protocols)
+	below.add("", accept())
+}
+
+func (l *layout) pingSearch(in inputs, f family) string {
+	return l.shared(arriving.searchChain("ping"+f.suffix), func(c *chain) {
+		for _, r := range in.rules {
+			if r.Names(f.ping, 0) {
+				c.add(r.Name, l.decideBy(arriving, &r))
+			}
+		}
+		c.add("", accept())
+	})
+}
+
+// addProtocolSearch adds to c, which gets only packets of the known protocols if there are any, the rules that go
+// to the rule for a protocol without ports. A ping that leaves goes by the rule for ICMP, as its answer will.
+func (l *layout) addProtocolSearch(c *chain, in inputs, d direction, known []policy.Protocol) {
 	for _, r := range in.rules {
-		if named := without(portless(r.Ports.Intersect(l.judged)), policy.Ping4, policy.Ping6); len(named) > 0 {
+		switch named := withoutPing(portless(r.Ports.Intersect(l.judged))); {
+		case len(named) == 0:
+		case slices.Equal(named, known):
+			c.add(r.Name, l.decideBy(d, &r))
+		default:
 			c.add(r.Name, l.isOneOf(named), l.decideBy(d, &r))
 		}
 	}
-	c.add("", accept())
 }
 
 // decideBy leaves a packet to the rule, unless it lies outside the rule's scope.
