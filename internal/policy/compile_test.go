@@ -33,7 +33,7 @@ rules:
 		"drop 203.0.113.9 20", "drop 203.0.113.9 30", "pass 203.0.113.9 31", "pass 203.0.113.9 20/udp",
 		"drop 203.0.113.9 53/udp", "drop 203.0.113.9 9/sctp", "drop 203.0.113.9 ip-proto-4", "pass 10.0.0.1 ip-proto-4",
 		"pass 198.51.100.1 25", "pass fd00::1 25", "drop fd00::2 25", "drop ::ffff:10.0.0.1 25")
-	if got := policy.PortSet(rs.Rules[3].Ports).String(); got != "ip-proto-4, 20-21/tcp, 25-30/tcp, 53/udp and 9/sctp" {
+	if got := rs.Rules[3].Ports.String(); got != "ip-proto-4, 20-21/tcp, 25-30/tcp, 53/udp and 9/sctp" {
 		t.Errorf("the last rule keeps %s", got)
 	}
 }

@@ -4,6 +4,7 @@ package operator_test
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -41,12 +42,43 @@ type output struct {
 	stdout, stderr string
 }
 
-// on runs a command line, in which FILE is the policy file, and checks its exit status.
+// command takes a command line, in which FILE is the policy file.
+func (s *shell) command(line string) *exec.Cmd {
+	cmd := exec.Command(s.binary, strings.Fields(strings.ReplaceAll(line, "FILE", s.config))...)
+	cmd.Env = s.env
+	return cmd
+}
+
+// await runs a command line on the node until what it prints matches every pattern.
+func (s *shell) await(line string, patterns ...string) output {
+	s.t.Helper()
+	var out bytes.Buffer
+	labtest.Eventually(s.t, func() error {
+		out.Reset()
+		cmd := s.command(line)
+		cmd.Stdout, cmd.Stderr = &out, &out
+		err := s.Node.Run(cmd)
+		for _, pattern := range patterns {
+			if !regexp.MustCompile("(?m)" + pattern).Match(out.Bytes()) {
+				return fmt.Errorf("portguard %s (%w) does not print %#q:\n%s", line, err, pattern, &out)
+			}
+		}
+		return nil
+	})
+	return output{t: s.t, stdout: out.String()}
+}
+
+func (s *shell) nft(text string) {
+	s.t.Helper()
+	labtest.Check(s.t, s.Node.Run(exec.Command(labtest.NeedProgram(s.t, "nft"), text)))
+}
+
+// on runs a command line, and checks its exit status.
 func (s *shell) on(h *lab.Host, status int, line string, changes ...func(*exec.Cmd)) output {
 	s.t.Helper()
-	cmd := exec.Command(s.binary, strings.Fields(strings.ReplaceAll(line, "FILE", s.config))...)
+	cmd := s.command(line)
 	var stdout, stderr bytes.Buffer
-	cmd.Env, cmd.Stdout, cmd.Stderr = s.env, &stdout, &stderr
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	for _, change := range changes {
 		change(cmd)
 	}

@@ -42,18 +42,17 @@ func TestScanBelievesTheKernelAndNotWhatIsSaved(t *testing.T) {
 	s := newShell(t)
 	s.listen(":10255")
 	s.write(kubeletPolicy)
-	flush := func() { labtest.Check(t, s.Node.Run(exec.Command(labtest.NeedProgram(t, "nft"), "flush ruleset"))) }
 	s.run(0, "scan --config FILE").has("If applied")
 
 	s.run(0, "apply --config FILE --fast-path none")
 	s.run(0, "scan").has("In the kernel")
 	s.run(1, "scan --config FILE --mode audit")
-	flush()
+	s.nft("flush ruleset")
 	s.run(1, "scan").has("No policy is in the kernel", "EXPOSED")
 	s.run(0, "plan --config FILE").has("closed to all but cluster")
 
 	s.run(0, "apply --config FILE")
-	flush()
+	s.nft("flush ruleset")
 	s.run(2, "scan").has("damaged", "portguard restore", `^10255/tcp .* unknown$`)
 	s.run(0, "restore")
 	s.run(0, "scan")
