@@ -54,7 +54,7 @@ func withConn(do func(*conn) error) error {
 func (c *conn) redial() error {
 	fresh, err := dial()
 	if err == nil {
-		go c.Conn.Close()
+		go c.Close()
 		*c = *fresh
 	}
 	return err
