@@ -121,11 +121,11 @@ func (s *snapshotter) readPorts(ctx context.Context) error {
 		}
 		s.Ports = append(s.Ports, fleet.Port{
 			Port: p.Port, Process: owner, Service: p.Service, Private: p.Private,
-			Reach: string(p.Reach), Rule: p.Rule, Allow: p.Allow, AuditOnly: p.AuditOnly, Exposed: p.Exposed,
+			Reach: string(p.Reach), Rule: p.Rule, Allow: p.Allow, AuditOnly: p.AuditOnly, Unjudged: p.Unjudged, Exposed: p.Exposed,
 		})
 	}
-	if notes := slices.DeleteFunc(result.Notes, func(note string) bool { return slices.Contains(result.judge.notes, note) }); len(notes) > 0 {
-		s.addGap("scan", strings.Join(notes, "; "))
+	if len(result.Notes) > 0 {
+		s.addGap(fleet.ScanGap, strings.Join(result.Notes, "; "))
 	}
 	return result.judge.unreadable
 }

@@ -115,7 +115,11 @@ func (m *Merger) Report(options Options) *Report {
 	}
 	if options.Part&PartStatus != 0 {
 		r.States = Standings(r.Nodes)
-		r.Gaps = sorted(m.gaps, func(a, b SharedGap) int { return cmp.Compare(a.Name, b.Name) })
+	}
+	if options.Part&(PartStatus|PartPorts) != 0 {
+		r.Gaps = slices.DeleteFunc(sorted(m.gaps, func(a, b SharedGap) int { return cmp.Compare(a.Name, b.Name) }), func(gap SharedGap) bool {
+			return options.Part != Whole && (gap.Name == ScanGap) != (options.Part == PartPorts)
+		})
 	}
 	if options.Part&PartPorts != 0 {
 		r.Groups, r.Ports = groupsOf(r.Nodes), sorted(m.ports, comparePorts)

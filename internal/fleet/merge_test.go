@@ -77,6 +77,16 @@ func TestEveryPartNamesASilentNode(t *testing.T) {
 	}
 }
 
+func TestWhatAScanCouldNotSeeIsShownWithThePorts(t *testing.T) {
+	s := sound("a")
+	s.Status.Gaps = []Gap{{"no-daemon", "is down"}, {ScanGap, "missed DNAT"}}
+	for part, want := range map[Part][2]bool{PartStatus: {true, false}, PartPorts: {false, true}, Whole: {true, true}} {
+		if out, _ := written(merged(Options{Part: part}, s), Tables); want != [2]bool{strings.Contains(out, "is down"), strings.Contains(out, "missed DNAT")} {
+			t.Errorf("part %d:\n%s", part, out)
+		}
+	}
+}
+
 // workers differ in all that should not matter, and every tenth has an exposed port and is out of sync.
 func workers(count int) (all []*Snapshot) {
 	for i := 1; i <= count; i++ {

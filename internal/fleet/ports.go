@@ -52,7 +52,9 @@ func keyOf(port Port) portKey {
 	default:
 		key.exposure, key.reachableBy = Unknown, "unknown"
 	}
-	if port.AuditOnly {
+	if port.Unjudged {
+		key.reachableBy += " (at an address that `addresses` lacks)"
+	} else if port.AuditOnly {
 		key.reachableBy += " (the rule only audits)"
 	}
 	number, protocol, _ := strings.Cut(port.Port, "/")

@@ -44,6 +44,9 @@ type Status struct {
 	Gaps   []Gap  `json:"gaps"`
 }
 
+// ScanGap names the Gap that holds the warnings of `portguard scan`.
+const ScanGap = "scan"
+
 // Gap is an exception to the policy, or to what a scan can see.
 type Gap struct {
 	Name   string `json:"name"`
@@ -60,7 +63,9 @@ type Port struct {
 	Rule      string   `json:"rule"`
 	Allow     []string `json:"allow"`
 	AuditOnly bool     `json:"auditOnly"`
-	Exposed   bool     `json:"exposed"`
+	// Unjudged is set if NAT takes it in at an address that no rule sees.
+	Unjudged bool `json:"unjudged"`
+	Exposed  bool `json:"exposed"`
 }
 
 // Rule is what one rule has dropped and audited.

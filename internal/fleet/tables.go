@@ -79,6 +79,10 @@ func (t tables) printStatus() {
 	if len(t.States) > 0 {
 		PrintStandings(t.out, t.format, t.States, len(t.Nodes))
 	}
+	t.printGaps()
+}
+
+func (t tables) printGaps() {
 	gaps := console.NewTable("GAP", "NODES", "DETAIL")
 	for _, gap := range t.Gaps {
 		gaps.Add(console.Yellow.Cell(gap.Name), t.nodes(gap.Nodes), gap.Detail)
@@ -157,6 +161,9 @@ func (t tables) printPorts() {
 		table.Add(port.Port, cmp.Or(port.Service, "-"), strings.Join(port.Processes, ", "), cmp.Or(port.Rule, "-"), reach, t.nodes(port.Nodes))
 	}
 	t.table(table)
+	if t.part == PartPorts {
+		t.printGaps()
+	}
 	if len(guarded) > 0 {
 		t.out.Linef("\n-o wide also lists %s.", wording.Plural(len(guarded), "guarded port"))
 	}

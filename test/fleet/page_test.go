@@ -15,7 +15,7 @@ import (
 
 var (
 	picture = flag.String("picture", "", "write a picture of the page to this `file`")
-	height  = flag.Int("height", 900, "the picture's height in `pixels`")
+	height  = flag.Int("height", 836, "the picture's height in `pixels`")
 	scheme  = flag.String("scheme", "light", "the picture's colours: light or dark")
 )
 

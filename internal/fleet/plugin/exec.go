@@ -96,9 +96,12 @@ func (a *app) ask(ctx context.Context, c *cluster, n *node, args ...string) ([]b
 	defer cancel()
 	ctx, refuse := context.WithCancelCause(ctx)
 	defer refuse(nil)
-	answer := &boundedAnswer{refuse: refuse}
-	if err := c.stream(ctx, n, args, nil, answer, &firstWords{}); err != nil {
+	answer, stderr := &boundedAnswer{refuse: refuse}, &firstWords{}
+	if err := c.stream(ctx, n, args, nil, answer, stderr); err != nil {
 		return nil, err
+	}
+	if said := stderr.String(); answer.text.Len() == 0 && said != "" {
+		return nil, errors.New(said)
 	}
 	return answer.text.Bytes(), nil
 }

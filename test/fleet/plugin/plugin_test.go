@@ -183,6 +183,24 @@ func (c *cluster) testSilence(t *testing.T) {
 	c.addGuard(t, system, "hanging", hangs)
 	c.expect(t, "status hanging --timeout 300ms", 2, `^no answer +hanging +no answer within 300ms`)
 	c.expect(t, "events hanging --timeout 300ms", 2, `hanging is not followed: no answer within 300ms`)
+
+	// One node at a time, so alpha has answered by the time that the other is asked.
+	var output strings.Builder
+	cmd, asked := c.command("status", "alpha", "stuck", "--parallel=1", "--timeout=2m"), make(chan struct{})
+	c.addNode(t, "stuck", "slow", netip.Addr{})
+	c.addGuard(t, system, "stuck", func(call call) int {
+		close(asked)
+		return hangs(call)
+	})
+	cmd.Stdout = &output
+	plugin := labtest.Start(t, c.control, cmd)
+	select {
+	case <-asked:
+	case <-plugin.Done():
+	}
+	if err := plugin.Stop(syscall.SIGINT); cmd.ProcessState.ExitCode() != 2 || !strings.Contains(output.String(), "1 with no answer, 1 guarded") {
+		t.Errorf("after an interrupt: %v\n%s", err, &output)
+	}
 }
 
 func (c *cluster) testConcurrency(t *testing.T) {
