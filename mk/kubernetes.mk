@@ -69,4 +69,5 @@ $(FLANNEL)/flanneld:
 	GOGC=400 $(GO) build -C '$(FLANNEL)' -buildvcs=false $(IN_HASTE) -o $@ .
 
 test-kubeadm: cluster-programs $(CLUSTER_BUILT)/metrics-server $(FLANNEL)/flanneld ## Run the chart on two guests, with kubeadm, Flannel and kube-proxy (DEFAULT_DENY=1)
+	ln -sf $(abspath dist/image/amd64/portguard) $(CLUSTER_BUILT)/kubectl-portguard
 	$(CLUSTER_TEST) -timeout 3h -run '^TestKubeadm$$' -flannel '$(FLANNEL)' $(if $(DEFAULT_DENY),-default-deny)

@@ -31,8 +31,15 @@ var (
 	helmProgram = flag.String("helm", "helm", "the Helm program")
 )
 
-// cheapKernel does without what is slow to emulate: retpolines, a clock in a device, and an interrupt for each of Go's short sleeps.
-const cheapKernel = "mitigations=off tsc=reliable highres=off norandmaps"
+// nodeConfig describes a node that works on however little of a core it gets. While it is busy, its clock counts
+// instructions, and so falls behind ours. On our clock, the kubelet's periodic chores alone can take all that it has.
+func nodeConfig(files string) machine.Config {
+	return machine.Config{
+		Kernel: machine.Linux612, CPUs: 1, MemoryMiB: 2048, Files: files, Args: []string{"-icount", "shift=0"},
+		// These are slow to emulate: retpolines, a clock in a device, an interrupt for each of Go's short sleeps, and code at new addresses.
+		CommandLine: "mitigations=off tsc=reliable highres=off norandmaps",
+	}
+}
 
 type cluster struct {
 	// api and joiner are TestCluster's alone.
@@ -58,8 +65,7 @@ func startCluster(t *testing.T) *cluster {
 	t.Cleanup(c.api.Stop)
 	c.administer(t, c.kubeconfig(t, "tester", "system:masters"))
 
-	guest := machine.Config{Kernel: machine.Linux612, CPUs: 1, MemoryMiB: 2048, CommandLine: cheapKernel, Files: c.nodeFiles(t)}
-	c.node = machine.BootServer(t, guest, c.control)
+	c.node = machine.BootServer(t, nodeConfig(c.nodeFiles(t)), c.control)
 	labtest.Check(t, c.control.Route(machine.PeerLink, machine.Guest4.String(), controlplane.ServiceCIDR))
 	c.node.Run(t, `systemctl start containerd
 		for image in /opt/*.tar; do ctr -n k8s.io images import "$image"; done`)

@@ -32,11 +32,6 @@ func newSwitch(t *testing.T) *lab.Namespace {
 	return router
 }
 
-func newHost(t *testing.T, router *lab.Namespace, id machine.Identity, disk, files string) *machine.Host {
-	guest := machine.Config{Kernel: machine.Linux612, CPUs: 1, MemoryMiB: 2048, CommandLine: cheapKernel, Files: files}
-	return machine.NewHost(t, guest, router, id, disk)
-}
-
 // checksum stands for some files in a cache's recipe.
 func checksum(t *testing.T, paths ...string) string {
 	return machine.Tool(t, "", "sh", append([]string{"-c", `find "$@" -type f | sort | xargs cat | cksum`, "-"}, paths...)...)
@@ -56,7 +51,7 @@ func nodeDisk(t *testing.T) string {
 			"usr/local/bin/kubeadm":      kubeProgram("kubeadm"),
 			"etc/containerd/config.toml": containerdConfig,
 		})
-		host := newHost(t, newSwitch(t), workerID, root, tree)
+		host := machine.NewHost(t, nodeConfig(tree), newSwitch(t), workerID, root)
 		machine.PowerOn(t, host)
 		host.Run(t, `mkdir -p /opt/cni /etc/kubernetes/manifests; ln -s /usr/lib/cni /opt/cni/bin
 			systemctl enable --now containerd`)

@@ -94,8 +94,8 @@ func startKubeadm(t *testing.T) *kubeadmCluster {
 			"spec: {containers: [{name: etcd, startupProbe: null, livenessProbe: null, readinessProbe: null}]}", 0o644)
 		return tree
 	}
-	k.controlPlane = newHost(t, k.control, controlID, disk, files("init.yaml"))
-	k.worker = newHost(t, k.control, workerID, disk, files("join.yaml"))
+	k.controlPlane = machine.NewHost(t, nodeConfig(files("init.yaml")), k.control, controlID, disk)
+	k.worker = machine.NewHost(t, nodeConfig(files("join.yaml")), k.control, workerID, disk)
 	machine.PowerOn(t, k.controlPlane, k.worker)
 	k.node = k.controlPlane.Server
 	t.Cleanup(func() { k.showTrouble(t, k.controlPlane.Server, k.worker.Server) })

@@ -62,20 +62,16 @@ func (k *kubeadmCluster) testMetricsServer(t *testing.T) {
 
 // awaitMetrics waits until metrics-server has scraped both kubelets anew.
 func (k *kubeadmCluster) awaitMetrics(t *testing.T) {
-	since := time.Now()
-	await(t, "metrics-server has scraped both nodes", func() error {
-		out, err := k.tryKubectl("get", "nodes.metrics.k8s.io", "control", "worker", "--output=jsonpath={.items[*].timestamp}")
-		stamps := strings.Fields(out)
-		if err != nil || len(stamps) != 2 {
-			return errors.Join(err, errors.New(out))
-		}
-		for _, stamp := range stamps {
-			if scraped, err := time.Parse(time.RFC3339, stamp); err != nil || scraped.Before(since) {
-				return fmt.Errorf("the last scrapes were at %s", out)
+	for _, host := range []*machine.Host{k.controlPlane, k.worker} {
+		since := host.Run(t, "date --utc +%FT%TZ")
+		await(t, "metrics-server has scraped "+host.Name, func() error {
+			scraped, err := k.tryKubectl("get", "nodes.metrics.k8s.io", host.Name, "--output=jsonpath={.timestamp}")
+			if err == nil && scraped < since {
+				return fmt.Errorf("the last scrape was at %s", scraped)
 			}
-		}
-		return nil
-	})
+			return err
+		})
+	}
 	labtest.Check(t, contains(k.tryKubectl("top", "nodes"))("control", "worker", "Mi"))
 }
 

@@ -66,7 +66,7 @@ func start(t testing.TB, c Config) *process {
 		c.MemoryMiB = 1024
 	}
 	cmd := exec.Command(program, append([]string{
-		"-machine", board, "-cpu", cpu, "-accel", "tcg,thread=multi", "-smp", strconv.Itoa(cmp.Or(c.CPUs, 2)), "-m", strconv.Itoa(c.MemoryMiB),
+		"-machine", board, "-cpu", cpu, "-accel", "tcg", "-smp", strconv.Itoa(cmp.Or(c.CPUs, 2)), "-m", strconv.Itoa(c.MemoryMiB),
 		"-nodefaults", "-display", "none", "-serial", "file:" + p.consolePath, "-device", "virtio-rng-pci",
 		"-kernel", filepath.Join(c.Kernel.Fetch(t), "vmlinuz"), "-initrd", initramfs(t, c.Kernel, c.Files),
 		// The timer check fails now and then on a busy host.
@@ -74,6 +74,8 @@ func start(t testing.TB, c Config) *process {
 	}, c.Args...)...)
 	var messages strings.Builder
 	cmd.Stderr, cmd.ExtraFiles = &messages, c.descriptors
+	// With huge pages, qemu finds its translated code sooner.
+	cmd.Env = append(os.Environ(), "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 	// The guest must not outlive a test binary that is killed.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	started := make(chan error)
