@@ -5,8 +5,11 @@ package cluster
 import (
 	"errors"
 	"net/netip"
+	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -80,10 +83,29 @@ func (k *kubeadmCluster) testBadChange(t *testing.T) {
 }
 
 func (k *kubeadmCluster) testPlugin(t *testing.T) {
-	for _, command := range []string{"status", "scan", "report"} {
-		// The exit status is 1 where a port is exposed.
-		out, _ := k.tryKubectl("portguard", command, "--timeout="+patience.String())
-		t.Log(out)
-		labtest.Check(t, contains(out, nil)(controlID.Name, workerID.Name))
+	shows := func(command string, texts ...string) {
+		// The exit status is 1 where there is something to act on.
+		out, _ := k.tryKubectl(strings.Fields("portguard " + command + " --timeout=" + patience.String())...)
+		t.Logf("kubectl portguard %s\n%s", command, out)
+		if err := contains(out, nil)(texts...); err != nil {
+			t.Error(err)
+		}
 	}
+	labtest.Check(t, k.podFinds("client", "silent", nodePort(2379)))
+	shows("scan", "10255/tcp", "2379/tcp", "control, worker")
+	shows("report", "2 nodes: 2 guarded.", "203.0.113.9", "pod/default/client")
+	shows("explain --from=pod/default/client --port=2379 control", "drop: ", "as it leaves its node")
+
+	// The runtime does not end a command whose client has gone.
+	followers := func(want string) func() error {
+		return func() error {
+			return contains(k.worker.Try("pgrep --count --full '^[/a-z]*portguard events' || true", nil))(want)
+		}
+	}
+	cmd := exec.Command(filepath.Join(*built, "kubectl-portguard"), "events", workerID.Name)
+	cmd.Env = k.env
+	events := labtest.Start(t, k.control, cmd)
+	await(t, "the pod follows the events", followers("1"))
+	_ = events.Stop(syscall.SIGKILL)
+	await(t, "the pod has stopped following them", followers("0"))
 }
