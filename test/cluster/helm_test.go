@@ -68,7 +68,7 @@ func (c *cluster) testBrokenPolicy(t *testing.T) {
 	if err == nil {
 		t.Fatal("the upgrade succeeded")
 	}
-	labtest.Check(t, contains(out, nil)(`unknown zone "ndoes"`))
+	labtest.Check(t, contains(out, nil)("config.yaml:", "unknown zone", "ndoes"))
 	if policy := c.kubectl(t, "get", "configmap/portguard", inSystem, "--output=yaml"); strings.Contains(policy, "ndoes") {
 		t.Errorf("the nodes were given:\n%s", policy)
 	}
