@@ -7,7 +7,7 @@ Vagrant.configure("2") do |config|
   config.vm.synced_folder "dist/kit", "/opt/kit", type: "rsync", create: true
 
   # The second card, eth1, joins the two machines and nothing else. Its addresses are the test's.
-  config.vm.network "private_network", auto_config: false,
+  config.vm.network "private_network", id: "wire", auto_config: false,
     ip: "10.0.0.2", # Unused, but VirtualBox's provider wants one.
     virtualbox__intnet: "portguard",
     libvirt__network_name: "portguard",
@@ -16,7 +16,7 @@ Vagrant.configure("2") do |config|
 
   %w[libvirt virtualbox].each do |name|
     config.vm.provider name do |provider|
-      provider.cpus = 2
+      provider.cpus = 1
       provider.memory = 1024
     end
   end

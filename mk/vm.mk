@@ -10,7 +10,7 @@ VM_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'PORTGUARD_VM_CACHE=$(PO
 
 GUESTS ?= 2
 
-.PHONY: vm-images test-vm test-vm-oldest test-vm-newer server-kit test-server test-vagrant
+.PHONY: vm-images test-vm test-vm-oldest test-vm-newer server-kit test-server test-host test-vagrant
 
 # Each test fetches what it lacks; this does it ahead of time.
 vm-images:
@@ -43,8 +43,13 @@ server-kit:
 test-server: server-kit ## Install, reboot, upgrade and remove the .deb under systemd, probing all along (KERNEL=)
 	@$(VM_TEST) -run '^TestServer$$' -kernels '$(or $(KERNEL),6.12)' -kit '$(abspath $(KIT))'
 
+test-host: server-kit ## Follow the default-deny how-to beside Docker, ufw, firewalld and fail2ban; install the .rpm and the arm64 .deb (RUN=)
+	$(MAKE) --no-print-directory packages ARCHES=amd64 FORMATS=rpm DIST=$(KIT) VERSION=1.0.0
+	$(MAKE) --no-print-directory packages ARCHES=arm64 FORMATS=deb DIST=$(KIT) VERSION=1.0.0
+	@$(VM_TEST) -run '$(if $(RUN),^TestHost$$/$(RUN),^Test(Host|ARMPackage)$$)' -kit '$(abspath $(KIT))'
+
 test-vagrant: server-kit ## Make the checks of test-server on two Vagrant machines, and destroy them if they pass
-	GOARCH=amd64 $(GO) test -c -tags vm -o $(KIT)/checks ./test/vm
+	GOARCH=amd64 $(GO) test -c -tags vm -ldflags '-s -w' -o $(KIT)/checks ./test/vm
 	[ -e $(KIT)/key ] || ssh-keygen -q -t ed25519 -N '' -C portguard-test -f $(KIT)/key
 	vagrant up --no-parallel --provision
 	vagrant destroy --force

@@ -35,7 +35,8 @@ completion bash bash-completion/completions/portguard
 completion zsh zsh/site-functions/_portguard
 completion fish fish/vendor_completions.d/portguard.fish
 install -D -m 644 -t "$tree/lib/systemd/system" deploy/systemd/*.service
-install -D -m 644 -t "$tree/share/portguard" deploy/packages/config.example.yaml deploy/monitoring/{alerts.yaml,dashboard.json}
+install -D -m 644 -t "$tree/share/portguard" deploy/packages/{config.example.yaml,fail2ban.conf} \
+	deploy/policy.schema.json deploy/monitoring/{alerts.yaml,dashboard.json}
 install -D -m 644 -t "$tree/share/doc/portguard" docs/* CHANGELOG.md
 cp deploy/packages/{nfpm.yaml,postinstall.sh,preremove.sh} "$stage"
 

@@ -19,6 +19,9 @@ contents:
     type: dir
   - dst: /usr/share/doc/portguard
     type: dir
+  - src: portguard/share/portguard/fail2ban.conf
+    dst: /etc/fail2ban/action.d/portguard.conf
+    type: config|noreplace
   # Debian's zsh does not look in site-functions.
   - src: portguard/share/zsh/site-functions/_portguard
     dst: /usr/share/zsh/vendor-completions/_portguard

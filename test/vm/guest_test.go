@@ -19,6 +19,7 @@ type guest interface {
 // status is what `portguard status -o json` prints.
 type status struct {
 	Ready, InSync bool
+	Trial         *struct{}
 	loader.Status
 }
 

@@ -53,6 +53,11 @@ func TestNode(t *testing.T) {
 func bootNode(t *testing.T, k machine.Kernel, cardOptions ...string) node {
 	config := machine.Config{Kernel: k, Files: t.TempDir()}
 	goBuild(t, k, "build", "-o", filepath.Join(config.Files, "usr/local/bin")+"/", "./cmd/portguard", "./test/vm/helper")
+	return bootWith(t, config, cardOptions...)
+}
+
+// bootWith is bootNode for a guest whose files hold the helper already.
+func bootWith(t *testing.T, config machine.Config, cardOptions ...string) node {
 	machine.WriteFile(t, filepath.Join(config.Files, "etc/portguard/config.yaml"), guardingPolicy, 0o644)
 	w := newWire(t)
 	config.Plug(t, w.Namespace, cardOptions...)

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -50,8 +48,8 @@ func TestServer(t *testing.T) {
 			if k.Arch != "amd64" {
 				t.Fatal("the systemd guest is amd64 only")
 			}
-			config := machine.Config{Kernel: k, Files: t.TempDir()}
-			labtest.Check(t, os.CopyFS(filepath.Join(config.Files, kitDir), os.DirFS(*kit)))
+			config := machine.Config{Kernel: k, CPUs: 1, Files: t.TempDir()}
+			copyKit(t, config, "helper", "portguard_1.0.0_amd64.deb", "portguard_1.0.1_amd64.deb")
 			w := newWire(t)
 			server{machine.BootServer(t, config, w.Namespace), w}.check(t)
 		})
@@ -136,7 +134,8 @@ func (s server) install(t *testing.T) {
 		portguard check --config /usr/share/portguard/config.example.yaml
 		zcat /usr/share/man/man8/portguard.8.gz | grep -q '^.TH PORTGUARD'
 		bash -n /usr/share/bash-completion/completions/portguard
-		ls /usr/share/zsh/vendor-completions/_portguard /usr/share/fish/vendor_completions.d/portguard.fish`)
+		ls /usr/share/zsh/vendor-completions/_portguard /usr/share/fish/vendor_completions.d/portguard.fish \
+			/usr/share/portguard/policy.schema.json /etc/fail2ban/action.d/portguard.conf`)
 	wantText(t, s.property(t, "portguard", "ActiveState"), "inactive")
 	s.holdsNothing(t)
 	// This is what a boot with no policy does.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"sync"
 	"syscall"
@@ -29,26 +30,31 @@ rules:
   - {name: private, ports: [10255/tcp, 10255/udp], allow: [cluster]}
 `
 
-// route is one way to the guarded port.
+// route is one way to a port of the guest.
 type route struct {
 	network  string
 	from, to netip.Addr
+	port     uint16
 }
 
-func (r route) String() string { return r.network + " from " + r.from.String() }
+func (r route) String() string { return fmt.Sprintf("%d/%s from %s", r.port, r.network, r.from) }
 
-func routesFrom(v4, v6 netip.Addr) []route {
-	return []route{
-		{"tcp", v4, machine.Guest4}, {"udp", v4, machine.Guest4},
-		{"tcp", v6, machine.Guest6}, {"udp", v6, machine.Guest6},
+// source is a machine that sends to the guest.
+type source struct{ v4, v6 netip.Addr }
+
+func (s source) to(network string, ports ...uint16) (routes []route) {
+	for _, port := range ports {
+		routes = append(routes, route{network, s.v4, machine.Guest4, port}, route{network, s.v6, machine.Guest6, port})
 	}
+	return routes
 }
 
 var (
-	outsider4, outsider6 = netip.MustParseAddr("203.0.113.9"), netip.MustParseAddr("2001:db8:bad::9")
+	member   = source{machine.Peer4, machine.Peer6}
+	outsider = source{netip.MustParseAddr("203.0.113.9"), netip.MustParseAddr("2001:db8:bad::9")}
 
-	memberRoutes   = routesFrom(machine.Peer4, machine.Peer6)
-	outsiderRoutes = routesFrom(outsider4, outsider6)
+	memberRoutes   = append(member.to("tcp", guardedPort), member.to("udp", guardedPort)...)
+	outsiderRoutes = append(outsider.to("tcp", guardedPort), outsider.to("udp", guardedPort)...)
 )
 
 // wire is the far end of a guest's network card, where both the member and the outsider send from.
@@ -57,7 +63,7 @@ type wire struct{ *lab.Namespace }
 // newWire keeps the outsider's addresses on loopback, so that nothing uses them unless it asks to.
 func newWire(t *testing.T) wire {
 	w := wire{labtest.Namespace(t)}
-	labtest.Check(t, w.Address("lo", outsider4.String(), outsider6.String()))
+	labtest.Check(t, w.Address("lo", outsider.v4.String(), outsider.v6.String()))
 	return w
 }
 
@@ -74,12 +80,16 @@ func (w wire) pinNeighbours(t *testing.T) {
 	}
 }
 
+func (w wire) open(r route, timeout time.Duration) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	return w.DialFrom(ctx, r.network, netip.AddrPortFrom(r.from, 0), netip.AddrPortFrom(r.to, r.port))
+}
+
 // probe sends a message along the route, and reports an error unless it comes back.
 // answered is set if the guest replied at all: a refusal also shows that a packet got in.
 func (w wire) probe(r route, timeout time.Duration) (answered bool, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
-	defer cancel()
-	conn, err := w.DialFrom(ctx, r.network, netip.AddrPortFrom(r.from, 0), netip.AddrPortFrom(r.to, guardedPort))
+	conn, err := w.open(r, timeout)
 	if err == nil {
 		defer conn.Close()
 		answered = r.network == "tcp"
@@ -98,6 +108,23 @@ func (w wire) reaches(t *testing.T, routes []route) {
 			}
 			return nil
 		})
+	}
+}
+
+// dial opens a connection along a TCP route, and closes it again.
+func (w wire) dial(r route) error {
+	conn, err := w.open(r, 5*time.Second)
+	if err != nil {
+		return fmt.Errorf("%s: %w", r, err)
+	}
+	return conn.Close()
+}
+
+// connects is reaches for servers that do not echo.
+func (w wire) connects(t *testing.T, routes []route) {
+	t.Helper()
+	for _, r := range routes {
+		labtest.Eventually(t, func() error { return w.dial(r) })
 	}
 }
 
@@ -128,12 +155,20 @@ func (w wire) staysGuarded(t *testing.T, action func()) {
 // staysClosed checks that the outsider is never answered during action, and that the member is afterwards.
 func (w wire) staysClosed(t *testing.T, action func()) {
 	t.Helper()
-	defer repeat(t, "probes from the outsider got in", outsiderRoutes, 20*time.Millisecond, func(r route) bool {
+	w.keepsOut(t, outsiderRoutes, 20*time.Millisecond, func() {
+		action()
+		w.reaches(t, memberRoutes)
+	})
+}
+
+// keepsOut checks that nothing is answered along the routes during action, with a probe of each at every interval.
+func (w wire) keepsOut(t *testing.T, routes []route, interval time.Duration, action func()) {
+	t.Helper()
+	defer repeat(t, "probes from the outsider got in", routes, interval, func(r route) bool {
 		answered, _ := w.probe(r, 2*time.Second)
 		return answered
 	})()
 	action()
-	w.reaches(t, memberRoutes)
 }
 
 // repeat probes each route at every interval, without waiting for earlier probes. The function that

@@ -1,9 +1,10 @@
 // Command helper runs in a test's guest.
 //
 //	helper echo PORT      serves TCP and UDP on every address, and sends back what it gets
+//	helper reach ADDR     exchanges a message with such a server over TCP and UDP, and exits
 //	helper refuse-bpf     makes the kernel refuse the bpf system call to everyone, until it is killed
 //
-// Each prints "ready" when it has taken effect.
+// The others print "ready" when they have taken effect.
 package main
 
 import (
@@ -18,14 +19,19 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
 	"github.com/cilium/ebpf/link"
+
+	"portguard/internal/lab"
 )
 
 func main() {
 	switch {
 	default:
-		log.Fatal("usage: helper echo PORT | helper refuse-bpf")
+		log.Fatal("usage: helper echo PORT | helper reach ADDR | helper refuse-bpf")
 	case len(os.Args) == 3 && os.Args[1] == "echo":
 		echo(":" + os.Args[2])
+	case len(os.Args) == 3 && os.Args[1] == "reach":
+		reach(os.Args[2])
+		return
 	case len(os.Args) == 2 && os.Args[1] == "refuse-bpf":
 		defer refuseBPF().Close()
 	}
@@ -55,6 +61,14 @@ func echo(address string) {
 			}
 		}
 	}()
+}
+
+func reach(address string) {
+	for _, network := range []string{"tcp", "udp"} {
+		if err := lab.Exchange(must(net.DialTimeout(network, address, lab.Patience)), lab.Patience); err != nil {
+			log.Fatal(err)
+		}
+	}
 }
 
 // refuseBPF denies the call from a security module's hook, as SELinux does on a hardened host.

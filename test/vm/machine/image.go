@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -40,20 +41,34 @@ IPv6DuplicateAddressDetection=0
 `, v4, v6, Peer4, Peer6)
 }
 
+// Extras is what a disk has beyond the usual.
+type Extras struct {
+	Packages []string
+	// Setup is a script that runs in the new root's folder.
+	Setup string
+}
+
 // RootImage returns the path of a Debian 12 disk for the amd64 kernels. Building it needs root.
 func RootImage(t testing.TB) string {
 	t.Helper()
+	return Extras{}.Image(t)
+}
+
+// Image is RootImage with the extras.
+func (e Extras) Image(t testing.TB) string {
+	t.Helper()
+	packages, setup := strings.Join(append([]string{imagePackages}, e.Packages...), ","), imageSetup+e.Setup
 	var modules []string
 	for _, k := range []Kernel{Linux61, Linux612} {
 		dir := k.Fetch(t)
 		modules = append(modules, filepath.Join(dir, "lib", "modules", kernelVersion(t, dir)))
 	}
-	dir := Cached(t, "root", []any{imagePackages, imageSetup, modules}, func(dir string) {
+	dir := Cached(t, "root", []any{packages, setup, modules}, func(dir string) {
 		root := filepath.Join(dir, "root")
 		// With a mount namespace of its own, an interrupted build leaves nothing mounted.
-		Tool(t, "", "unshare", "--mount", "mmdebstrap", "--mode=root", "--variant=apt", "--include="+imagePackages,
+		Tool(t, "", "unshare", "--mount", "mmdebstrap", "--mode=root", "--variant=apt", "--include="+packages,
 			"--dpkgopt=force-unsafe-io", `--aptopt=Acquire::Retries "3"`, "bookworm", root, aptSources(t))
-		Tool(t, root, "sh", "-c", imageSetup)
+		Tool(t, root, "sh", "-c", setup)
 		check(t, os.MkdirAll(filepath.Join(root, "usr/lib/modules"), 0o755))
 		Tool(t, root, "cp", append([]string{"--archive", "--link", "--target-directory=usr/lib/modules"}, modules...)...)
 		Tool(t, dir, "mke2fs", "-q", "-t", "ext4", "-d", root, "root.img", "4G")

@@ -27,6 +27,8 @@ type Config struct {
 	Args []string
 	// Files is a folder whose tree is laid over the guest's root. It may be empty.
 	Files string
+	// Extras go on the disk of BootServer.
+	Extras Extras
 
 	descriptors []*os.File
 }

@@ -32,7 +32,7 @@ type Server struct {
 func BootServer(t testing.TB, c Config, peer *lab.Namespace) *Server {
 	t.Helper()
 	c.Plug(t, peer)
-	c.Args = append(c.Args, "-drive", "if=virtio,format=raw,snapshot=on,cache=unsafe,file="+RootImage(t))
+	c.Args = append(c.Args, "-drive", "if=virtio,format=raw,snapshot=on,cache=unsafe,file="+c.Extras.Image(t))
 	return (&Server{process: start(t, c), peer: peer, address: Guest4}).open(t)
 }
 
@@ -56,6 +56,13 @@ func (s *Server) Reboot(t testing.TB) {
 	s.Run(t, "systemd-run --quiet --on-active=100ms --timer-property=AccuracySec=1ms systemctl reboot")
 	s.client.Close()
 	s.awaitBoot(t, before)
+}
+
+// Reconnect closes the ssh connection, and opens a new one.
+func (s *Server) Reconnect(t testing.TB) {
+	t.Helper()
+	s.client.Close()
+	check(t, lab.Await(s.connect))
 }
 
 const bootID = "/proc/sys/kernel/random/boot_id"
