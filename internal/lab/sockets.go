@@ -14,7 +14,7 @@ import (
 
 // Listen opens a TCP listener in the namespace. An address such as ":10255" takes both IP versions.
 func (ns *Namespace) Listen(address string) (net.Listener, error) {
-	var config net.ListenConfig
+	config := net.ListenConfig{KeepAlive: -1} // A slow test would find the probes and their answers in its counts.
 	config.SetMultipathTCP(false)
 	return Get(ns, func() (net.Listener, error) { return config.Listen(context.Background(), "tcp", address) })
 }
