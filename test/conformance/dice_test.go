@@ -161,7 +161,9 @@ func (d *dice) policy() (text string) {
 	}
 	keys := object{"zones": zones, "rules": rules}
 	if d.wholeHost {
-		zones["cluster"] = d.zone()
+		cluster := d.zone()
+		cluster["cidrs"] = append(cluster["cidrs"].([]string), bannedMember.String())
+		zones["cluster"] = cluster
 		keys["mode"] = pick(d, "enforce", d.mode())
 		keys["default"] = pick[any](d, "allow", "drop", "audit", object{"allow": d.members(1, names), "mode": d.mode()})
 		if d.IntN(3) > 0 {
@@ -175,17 +177,19 @@ func (d *dice) policy() (text string) {
 	return text
 }
 
-// bans falls on addresses that the policy names.
-func (d *dice) bans() []policy.Ban {
-	if !d.wholeHost {
+// bans falls on addresses that the policy names, on one of the cluster's too, and makes packets from them likelier.
+func (d *dice) bans() (bans []policy.Ban) {
+	if !d.wholeHost || d.round%6 == 5 {
 		return nil
 	}
-	return several(d, 0, 6, func() policy.Ban {
-		addr := pick(d, d.sources...)
+	for _, addr := range append(several(d, 1, 5, func() netip.Addr { return pick(d, d.sources...) }), bannedMember) {
 		prefix, _ := addr.Prefix(addr.BitLen() - pick(d, 0, 0, d.IntN(10)))
-		return policy.Ban{Prefix: prefix}
-	})
+		bans, d.sources = append(bans, policy.Ban{Prefix: prefix}), append(d.sources, addr, addr, addr)
+	}
+	return bans
 }
+
+var bannedMember = ip("200.1.2.3")
 
 func (d *dice) packet() packet {
 	from, r := pick(d, d.sources...), pick(d, d.ports...)

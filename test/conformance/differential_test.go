@@ -111,8 +111,8 @@ func TestLayersAgreeWithTheReference(t *testing.T) {
 			now := &rounds[i]
 			now.text, now.bans = d.policy(), d.bans()
 			r := &referee{n.compile(now.text), now.bans, map[string]*wire{}, tally}
-			for range effort(150, 50) {
-				p, name := d.packet(), pick(d, names...)
+			for range effort(100, 75) {
+				p, name := d.packet(), pick(d, pick(d, names...), pick(d, names...), pick(d, names...), "wan0")
 				seen := r.describe(snapshot, p, name)
 				seen.PortsHidden = p.protocol.HasPorts() && d.IntN(15) == 0
 				now.wants = append(now.wants, slices.DeleteFunc(r.judge(wires[name], p, seen), func(w want) bool {
@@ -121,7 +121,7 @@ func TestLayersAgreeWithTheReference(t *testing.T) {
 			}
 			n.unguarded(now.wants...)
 		}
-		if n.t.Logf("verdicts: %v", tally); len(rounds) == 20 && slices.Contains(slices.Collect(maps.Values(tally)), 0) {
+		if n.t.Logf("verdicts: %v", tally); *seed == 1 && slices.Contains(slices.Collect(maps.Values(tally)), 0) {
 			n.t.Fatal("the packets do not meet every kind of verdict")
 		}
 		for i, now := range rounds {
