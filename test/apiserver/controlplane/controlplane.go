@@ -104,6 +104,7 @@ func (c *ControlPlane) startControllers() error {
 		return err
 	}
 	return c.runOther("kube-controller-manager", append(common, "--service-account-private-key-file="+c.serving.Key,
+		"--node-monitor-grace-period=20m", // an emulated kubelet may fall silent for minutes
 		"--root-ca-file="+c.CAFile, "--allocate-node-cidrs", "--cluster-cidr="+PodCIDR)...)
 }
 
