@@ -144,9 +144,9 @@ func effectsOf(change policy.Change) []console.Cell {
 		return effectsOfBlock(change)
 	case policy.AddressesRule:
 		if change.After.Rule == "" {
-			return []console.Cell{{"no longer judged by the rules", console.Red}}
+			return []console.Cell{{Text: "no longer judged by the rules", Colour: console.Red}}
 		}
-		return []console.Cell{{"now judged by the rules", console.Green}}
+		return []console.Cell{{Text: "now judged by the rules", Colour: console.Green}}
 	}
 	var effects []console.Cell
 	allowed := wording.Abridge(change.After.Allow, len(change.After.Allow), 4, "localhost")
