@@ -11,7 +11,6 @@ import (
 	"portguard/internal/members"
 	"portguard/internal/members/feed"
 	"portguard/internal/policy/config"
-	"portguard/internal/rollout"
 	"portguard/internal/state"
 )
 
@@ -163,7 +162,7 @@ func (r *reconciler) confirm(dryRun bool) (out Outcome, err error) {
 		return out, r.commit()
 	}
 	trial := r.Trial
-	if rollout.IsOrigin(trial.Target) {
+	if config.IsObject(trial.Target) {
 		return out, errRolledOut(trial.Target)
 	}
 	found, err := r.kernel.Status(nil, r.host)

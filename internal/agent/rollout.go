@@ -24,7 +24,7 @@ func errRolledOut(origin string) error {
 }
 
 func confirmerOf(trial *state.Trial) string {
-	if rollout.IsOrigin(trial.Target) {
+	if config.IsObject(trial.Target) {
 		return "the controller's confirmation"
 	}
 	return "`portguard confirm`"
@@ -63,7 +63,7 @@ func (n *rolloutNode) around(pass func()) {
 func (n *rolloutNode) Supply(ctx context.Context, in *members.Inputs) {
 	n.follower.Supply(ctx, in)
 	none := in.File
-	if none == nil || none.Err == nil || n.Good != nil && rollout.IsOrigin(n.Good.Path) {
+	if none == nil || none.Err == nil || n.Good != nil && config.IsObject(n.Good.Path) {
 		return
 	}
 	in.File = nil
@@ -76,7 +76,7 @@ func (n *rolloutNode) Supply(ctx context.Context, in *members.Inputs) {
 func (n *rolloutNode) obey() {
 	order := n.follower.Order()
 	// The controller may confirm a revision just after the node has given up on it.
-	if file := n.in.File; file != nil && file.Err == nil && rollout.IsOrigin(file.Request.Path) && n.unconfirmed(file.Request) {
+	if file := n.in.File; file != nil && file.Err == nil && config.IsObject(file.Request.Path) && n.unconfirmed(file.Request) {
 		n.markConfirmed(file.Request)
 	}
 	if order != nil && order.ID == n.order {
@@ -178,7 +178,7 @@ func (n *rolloutNode) tell() {
 		return
 	}
 	var report rollout.Report
-	if n.Good != nil && rollout.IsOrigin(n.Good.Path) {
+	if n.Good != nil && config.IsObject(n.Good.Path) {
 		report.Revision = rollout.NameOf(n.Good.Text)
 	}
 	order := n.follower.Order()

@@ -9,7 +9,6 @@ import (
 
 	"portguard/internal/loader"
 	"portguard/internal/policy/config"
-	"portguard/internal/rollout"
 	"portguard/internal/state"
 )
 
@@ -105,7 +104,7 @@ func (v *view) daemonJudges() bool {
 // readWanted reads the file as the last writer would: its path and its flags stand unless others are given.
 func (v *view) readWanted() (*state.Revision, error) {
 	source := v.source
-	if current := v.current(); current != nil && rollout.IsOrigin(current.Path) && (v.report == nil && !source.Named || v.daemonJudges() && v.report.Follows != "") {
+	if current := v.current(); current != nil && config.IsObject(current.Path) && (v.report == nil && !source.Named || v.daemonJudges() && v.report.Follows != "") {
 		return current, nil
 	}
 	var last config.Request

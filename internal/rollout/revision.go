@@ -14,15 +14,10 @@ import (
 	"portguard/internal/policy/config"
 )
 
-const originPrefix = "NodeGuardPolicy/"
-
 var errLocal = errors.New("a NodeGuardPolicy cannot name a file or a URL, which would differ from node to node: list the addresses in it")
 
 // Origin stands for a NodeGuardPolicy where a policy's file would be named.
-func Origin(name string) string { return originPrefix + name }
-
-// IsOrigin tells an Origin from the path of a file, which is absolute.
-func IsOrigin(path string) bool { return strings.HasPrefix(path, originPrefix) }
+func Origin(name string) string { return config.ObjectPrefix + name }
 
 // NameOf returns the name of the revision with that text.
 func NameOf(text config.Blob) string { return text.Sum()[:10] }

@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"testing"
 
+	"sigs.k8s.io/yaml"
+
 	"portguard/internal/lab"
 	"portguard/internal/lab/labtest"
 	"portguard/internal/rollout"
@@ -82,6 +84,12 @@ func (r *rack) add(name string) *machine {
 	r.opens(m, rackPorts...)
 	create(r.t, nodesPath, node(name, m.Node.V4.String()))
 	labtest.Check(r.t, heartbeat(name, 0))
+	// Helm spells the ConfigMap just as the controller spells a revision.
+	text, err := yaml.YAMLToJSON([]byte(followingPolicy + "}"))
+	labtest.Check(r.t, err)
+	text, err = yaml.JSONToYAML(text)
+	labtest.Check(r.t, err)
+	m.writePolicy(string(text))
 	m.subscribe()
 	m.env = append(m.env, "PORTGUARD_POLICY="+policyName)
 	m.start()

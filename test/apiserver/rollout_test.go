@@ -5,6 +5,7 @@ package apiserver
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -28,6 +29,7 @@ func TestRollout(t *testing.T) {
 		run  func(*rack)
 	}{
 		{"the file guards until the first revision", theFileGuardsAtFirst},
+		{"the file's own text becomes the first revision", theFilesTextBecomesTheFirstRevision},
 		{"a good change reaches every node", aGoodChangeReachesEveryNode},
 		{"a mistake reaches no node", aMistakeReachesNoNode},
 		{"closing the kubelet stops at the canary", closingTheKubeletStopsAtTheCanary},
@@ -46,6 +48,16 @@ func theFileGuardsAtFirst(r *rack) {
 	for _, m := range r.machines {
 		r.closes(m, kubeletPort)
 		r.state(m, func(s rollout.State) bool { return s.Status.Policy == policyName })
+	}
+}
+
+func theFilesTextBecomesTheFirstRevision(r *rack) {
+	r.apply("", quickly)
+	r.ends(rollout.Complete, "")
+	for _, m := range r.machines {
+		file, err := os.ReadFile(m.path("config.yaml"))
+		labtest.Check(r.t, err, equal("the revision", policyNow(r.t).Status.LastGood.Text, string(file)))
+		m.statusShows(`"policy": "NodeGuardPolicy/nodes"`)
 	}
 }
 

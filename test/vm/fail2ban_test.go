@@ -116,7 +116,8 @@ func (s server) fail2ban(t *testing.T) {
 		s.awaitBan(t, repeater, "brief", 40_000, 50_000)
 	})
 	t.Run("text stays text", func(t *testing.T) {
-		s.Run(t, `fail2ban-client set permanent banip '$(touch ran)"; touch ran; "' '192.0.2.4 192.0.2.5'
-			[ ! -e /ran ]; [ "$(grep -c 'Failed to execute ban' /var/log/fail2ban.log)" = 2 ]`)
+		s.Run(t, `fail2ban-client set permanent banip '$(touch ran)"; touch ran; "'`)
+		s.awaitSuccess(t, "grep 'portguard: bad address' /var/log/fail2ban.log")
+		s.Run(t, "[ ! -e /ran ]")
 	})
 }

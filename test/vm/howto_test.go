@@ -44,6 +44,8 @@ func (s server) followHowTo(t *testing.T) {
 	s.atEnd(t, stopDocker)
 	s.Run(t, startDocker+runEcho("app", app, database))
 	t.Log(s.Run(t, draft+"cat "+configPath))
+	// The container publishes each port over UDP too, which nobody wants for the database.
+	s.Run(t, fmt.Sprintf("sed -i 's|%d/udp, ||' %s", database, configPath))
 	s.Run(t, audit)
 	// No rule names this listener, which comes after the draft.
 	s.listen(t)

@@ -35,7 +35,7 @@ type Source struct {
 
 // Request is what the operator asked for: a text, the files that it names, and the flags. It is immutable.
 type Request struct {
-	// Path is the policy file's absolute path. It is empty for a policy from --cluster.
+	// Path is the policy file's absolute path, or names an object. It is empty for a policy from --cluster.
 	Path string `json:"path"`
 	Text Blob   `json:"text"`
 	// Files holds the zone files and the included files by path.
@@ -120,9 +120,17 @@ func (r Request) Reparse(overrides Overrides) (*Request, error) {
 	return parsed, nil
 }
 
-// Same reports whether both ask for the same thing, from whatever path.
+// ObjectPrefix starts the Path of a policy that is a Kubernetes object.
+const ObjectPrefix = "NodeGuardPolicy/"
+
+// IsObject tells the Path of an object from that of a file.
+func IsObject(path string) bool { return strings.HasPrefix(path, ObjectPrefix) }
+
+// Same reports whether both ask for the same thing. A copy of a file is as good as the file, but an object is not:
+// a node has to record that it has moved from one to the other.
 func (r *Request) Same(other *Request) bool {
-	return r.Overrides == other.Overrides && r.Text.Same(other.Text) && maps.EqualFunc(r.Files, other.Files, Blob.Same)
+	return r.Overrides == other.Overrides && r.Text.Same(other.Text) && maps.EqualFunc(r.Files, other.Files, Blob.Same) &&
+		(r.Path == other.Path || !IsObject(r.Path) && !IsObject(other.Path))
 }
 
 // Origin says where the policy came from.
