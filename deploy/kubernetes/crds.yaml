@@ -179,4 +179,5 @@ spec:
                 revision: {type: string}
                 trial: {type: string}
                 progress: {type: string}
+                closesKubelet: {type: boolean}
                 message: {type: string}

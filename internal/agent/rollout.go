@@ -18,6 +18,8 @@ import (
 	"portguard/internal/state"
 )
 
+var errClosesKubelet = errors.New("would close the kubelet")
+
 // errRolledOut answers a command that would get between the controller and a node.
 func errRolledOut(origin string) error {
 	return fmt.Errorf("this node follows %s, and only the controller tries and confirms its policies; change that with kubectl", origin)
@@ -36,6 +38,7 @@ type rolloutNode struct {
 	follower *rollout.Follower
 	// order is the ID of the last one that was taken up, and failure says why its trial is over or never began.
 	order, failure string
+	closesKubelet  bool
 }
 
 // joinRollout leaves d.rollout nil if there is none to join. --mode disabled is the way out that needs no API.
@@ -103,13 +106,12 @@ func (n *rolloutNode) begin(order *rollout.Order) error {
 	if err := n.readKernelAndHost(); err != nil {
 		return err
 	}
-	if !order.Force {
-		if err := n.checkCluster(order); err != nil {
-			return fmt.Errorf("%w; if that is meant, set spec.rollout.force", err)
-		}
+	err := n.checkCluster(order)
+	if n.closesKubelet = errors.Is(err, errClosesKubelet); err != nil && !order.Force {
+		return fmt.Errorf("%w; if that is meant, set spec.rollout.force", err)
 	}
 	options := Options{Force: order.Force, ConfirmWithin: order.Limit(), target: order.Request.Path}
-	_, err := n.node.withTimer(options, func(options Options) (Outcome, error) { return n.apply(order.Request, options) })
+	_, err = n.node.withTimer(options, func(options Options) (Outcome, error) { return n.apply(order.Request, options) })
 	return err
 }
 
@@ -125,7 +127,7 @@ func (n *rolloutNode) checkCluster(order *rollout.Order) error {
 	servers := zone(policy.ZoneControlPlane).Without(zone(policy.ZonePods)).Without(addrset.Of(n.host.Local...))
 	if kubelet, err := netip.ParseAddrPort(order.Kubelet); err == nil && n.closing(before, servers, kubelet) == nil {
 		if rule := n.closing(next.Ruleset, servers, kubelet); rule != nil {
-			return fmt.Errorf("rule %q would close the kubelet at %s to the control plane", rule.Name, kubelet)
+			return fmt.Errorf("rule %q %w at %s to the control plane", rule.Name, errClosesKubelet, kubelet)
 		}
 	}
 	cuts, _, err := n.cuts(before, next.Ruleset, n.host, "")
@@ -200,9 +202,9 @@ func (n *rolloutNode) tell() {
 	case n.failure != "":
 		report.Trial, report.Progress, report.Message = order.ID, rollout.Failed, n.failure
 	case n.soakLeft() > 0:
-		report.Trial, report.Progress = order.ID, rollout.Trying
+		report.Trial, report.Progress, report.ClosesKubelet = order.ID, rollout.Trying, n.closesKubelet
 	default:
-		report.Trial, report.Progress = order.ID, rollout.Soaked
+		report.Trial, report.Progress, report.ClosesKubelet = order.ID, rollout.Soaked, n.closesKubelet
 	}
 	n.follower.Report(report)
 }

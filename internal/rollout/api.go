@@ -127,4 +127,6 @@ type Report struct {
 	Trial    string   `json:"trial,omitempty"`
 	Progress Progress `json:"progress,omitempty"`
 	Message  string   `json:"message,omitempty"`
+	// ClosesKubelet is set during a forced trial whose rules keep the control plane from the kubelet.
+	ClosesKubelet bool `json:"closesKubelet,omitempty"`
 }

@@ -131,6 +131,8 @@ func (p plan) failureOf(m member) string {
 	switch {
 	case reported && m.Status.Progress == Failed && !p.updated(m):
 		return m.Status.Message
+	case reported && m.Status.ClosesKubelet && m.hostsController && !slices.ContainsFunc(p.members, p.updated):
+		return "no longer answers the control plane at its kubelet, going by its rules; the controller runs there, and so cannot dial it from outside"
 	case m.node == nil:
 		return "was deleted during its trial"
 	case trial.WasReady && !m.node.Ready:

@@ -134,6 +134,20 @@ func TestOneFailureTakesTheRevisionBack(t *testing.T) {
 	}
 }
 
+func TestTheControllersOwnNodeIsNotBelievedUntilAnotherHasPassed(t *testing.T) {
+	for host, want := range map[int]Phase{0: RolledBack, 1: Complete} {
+		c := newCluster(t, "1", "1", "w1", "w2", "c1")
+		c.members[host].hostsController = true
+		for c.edit(2); len(c.waves) <= host; {
+			c.step()
+		}
+		c.members[host].Status.ClosesKubelet = true
+		if c.finish(t, want, ""); want == RolledBack && len(c.waves) != 1 {
+			t.Errorf("the waves were %v", c.waves)
+		}
+	}
+}
+
 func TestANodeThatIsDownGetsTheRevisionOnceItIsGood(t *testing.T) {
 	c := newCluster(t, "1", "100%", names[2:5]...)
 	c.members[0].node.Ready, c.silent = false, []string{"w1"}
