@@ -54,7 +54,7 @@ CLUSTER_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'KUBE_BIN=$(KUBE_BI
 
 # RUN=helm, which CI runs, does without compiling metrics-server.
 test-cluster: cluster-programs $(if $(filter helm,$(RUN)),,$(CLUSTER_BUILT)/metrics-server) ## Run the image and the chart on a real kubelet, in a qemu guest (RUN=)
-	$(CLUSTER_TEST) -timeout 60m -run 'TestCluster/$(RUN)'
+	$(CLUSTER_TEST) -timeout 60m -run 'TestCluster/($(RUN))'
 
 FLANNEL_VERSION := v0.28.11
 FLANNEL         := $(CLUSTER_BUILT)/flannel-$(FLANNEL_VERSION)

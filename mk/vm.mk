@@ -46,7 +46,7 @@ test-server: server-kit ## Install, reboot, upgrade and remove the .deb under sy
 test-host: server-kit ## Follow the default-deny how-to beside Docker, ufw, firewalld and fail2ban; install the .rpm and the arm64 .deb (RUN=)
 	$(MAKE) --no-print-directory packages ARCHES=amd64 FORMATS=rpm DIST=$(KIT) VERSION=1.0.0
 	$(MAKE) --no-print-directory packages ARCHES=arm64 FORMATS=deb DIST=$(KIT) VERSION=1.0.0
-	@$(VM_TEST) -run '$(if $(RUN),^TestHost$$/$(RUN),^Test(Host|ARMPackage)$$)' -kit '$(abspath $(KIT))'
+	@$(VM_TEST) -run '$(if $(RUN),^TestHost$$/($(RUN)),^Test(Host|ARMPackage)$$)' -kit '$(abspath $(KIT))'
 
 test-vagrant: server-kit ## Make the checks of test-server on two Vagrant machines, and destroy them if they pass
 	GOARCH=amd64 $(GO) test -c -tags vm -ldflags '-s -w' -o $(KIT)/checks ./test/vm
