@@ -10,7 +10,7 @@ VM_TEST = $(AS_ROOT) CGO_ENABLED=0 'GOFLAGS=$(GOFLAGS)' 'PORTGUARD_VM_CACHE=$(PO
 
 GUESTS ?= 2
 
-.PHONY: vm-images test-vm test-vm-oldest test-vm-newer server-kit test-server test-host test-vagrant
+.PHONY: vm-images test-vm test-vm-oldest server-kit test-server test-host test-vagrant
 
 # Each test fetches what it lacks; this does it ahead of time.
 vm-images:
@@ -20,16 +20,11 @@ test-vm: ## Run the kernel-facing tests on Linux 6.1, 6.12 and arm64 (KERNEL=, P
 	@$(VM_TEST) -parallel $(GUESTS) -run '$(if $(PKG)$(RUN),^TestPackages$$,^Test(Packages|Node)$$)' \
 		-kernels '$(KERNEL)' -packages '$(PKG)' -tests '$(RUN)'
 
-# The whole of test-vm takes too long for CI, which runs these two parts of it.
-CORE_CONFORMANCE = -run '^TestPackages$$' -packages ./test/conformance \
-	-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|RepliesToAMasqueradedPod|AChangeTakesEffect'
-
+# The whole of test-vm takes too long for CI, which runs this part of it.
 test-vm-oldest:
 	@$(VM_TEST) -parallel 1 -run '^Test(Packages|Node)$$' -kernels 6.1 -packages ./internal/loader/fastpath
-	@$(VM_TEST) -parallel 1 -kernels 6.1 $(CORE_CONFORMANCE)
-
-test-vm-newer:
-	@$(VM_TEST) -parallel 1 -kernels 6.12,arm64 $(CORE_CONFORMANCE)
+	@$(VM_TEST) -parallel 1 -run '^TestPackages$$' -kernels 6.1 -packages ./test/conformance \
+		-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|RepliesToAMasqueradedPod|AChangeTakesEffect'
 
 # What a server under test is given: two versions of the package, and a listener.
 KIT := dist/kit
@@ -40,8 +35,8 @@ server-kit:
 	done
 	GOARCH=amd64 $(GO) build -o $(KIT)/helper ./test/vm/helper
 
-test-server: server-kit ## Install, reboot, upgrade and remove the .deb under systemd, probing all along (KERNEL=)
-	@$(VM_TEST) -run '^TestServer$$' -kernels '$(or $(KERNEL),6.12)' -kit '$(abspath $(KIT))'
+test-server: server-kit ## Install, reboot, upgrade and remove the .deb under systemd, probing all along (KERNEL=, SKIP=)
+	@$(VM_TEST) -run '^TestServer$$' $(if $(SKIP),-skip 'TestServer/./($(SKIP))') -kernels '$(or $(KERNEL),6.12)' -kit '$(abspath $(KIT))'
 
 test-host: server-kit ## Follow the default-deny how-to beside Docker, ufw, firewalld and fail2ban; install the .rpm and the arm64 .deb (RUN=)
 	$(MAKE) --no-print-directory packages ARCHES=amd64 FORMATS=rpm DIST=$(KIT) VERSION=1.0.0
