@@ -242,7 +242,7 @@ func (c *cluster) testLeastPrivilege(t *testing.T) {
 	c.install(t, "--set=privileged=false,node.condition=true,node.events=true,node.liftTaint="+taint)
 	c.checkEnforcing(t)
 	// NET_ADMIN, PERFMON and BPF.
-	labtest.Check(t, contains(c.node.Try("cat /proc/$(pgrep -x portguard -o)/status", nil))("CapEff:\t000000c000001000", "Seccomp:\t2"))
+	labtest.Check(t, contains(c.node.Try("cat /proc/$(pgrep --exact --oldest --uid root portguard)/status", nil))("CapEff:\t000000c000001000", "Seccomp:\t2"))
 
 	const marks = `--output=jsonpath=taints={.spec.taints} condition={.status.conditions[?(@.type=="PortguardReady")].status};`
 	await(t, "the Node is marked as guarded", func() error {
