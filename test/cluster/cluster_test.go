@@ -91,7 +91,8 @@ func (c *cluster) startKubelet(t *testing.T) {
 		sysctl -q net.ipv4.ip_forward=1
 		mkdir -p /etc/kubernetes/manifests
 		systemd-run --quiet systemd-socket-activate --listen=2379 --listen=2380 --accept true
-		systemctl start containerd kubelet kube-proxy@nftables`)
+		systemctl start containerd
+		systemctl start kubelet kube-proxy@nftables`)
 }
 
 // importImage gives a node an image that it lacks.
