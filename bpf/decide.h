@@ -80,21 +80,28 @@ static __always_inline bool is_exempt(void *ctx, enum hook hook, const struct ru
 static __always_inline bool must_drop_visible(void *ctx, enum hook hook, struct packet *packet)
 {
 	const struct rule *rule = rule_for(packet);
-	if (!rule && !may_bar())
+	bool named = rule;
+	if (!named && !may_bar())
+		return false;
+	// Without CAP_PERFMON a verifier takes a second test for NULL both ways. So the first rule
+	// stands in for none, unread, and so does the empty membership.
+	if (!named && !(rule = element_at(&rules, 0)))
 		return false;
 	bool banned = has_bans() && is_banned(packet);
 	const struct ip_set_mask *sets = NULL;
-	if (banned || settings.has_block || (rule && !rule->is_public))
+	if (banned || settings.has_block || (named && !rule->is_public))
 		sets = ip_sets_of(packet);
+	if (!sets && !(sets = element_at(&memberships, 0)))
+		return false;
 
 	const struct rule *barring = barring_rule(banned, sets, packet);
 	bool admitted = false;
 	if (barring && !admits(ctx, barring, sets, packet)) {
 		rule = barring;
-	} else if (!rule || rule->is_public || admits(ctx, rule, sets, packet)) {
+	} else if (!named || rule->is_public || admits(ctx, rule, sets, packet)) {
 		if (is_datagram(packet))
-			first_speaker(packet, rule ? ADMITTED_PEER : ANY_PEER);
-		if (!rule || !is_charged(rule, packet))
+			first_speaker(packet, named ? ADMITTED_PEER : ANY_PEER);
+		if (!named || !is_charged(rule, packet))
 			return false;
 		admitted = true;
 	}
@@ -116,6 +123,8 @@ __noinline int judge_hidden(const struct packet *packet)
 	if (!packet || (packet->ip_version && !is_listed_as_local(packet)))
 		return 0;
 	const struct ip_set_mask *sets = ip_sets_of(packet);
+	if (!sets && !(sets = element_at(&memberships, 0)))
+		return 0;
 	bool banned = has_bans() && is_banned(packet);
 	const struct rule *barring = barring_rule(banned, sets, packet);
 	if (barring && !allows(barring, sets, packet))
@@ -140,10 +149,9 @@ static __always_inline bool must_drop(void *ctx, enum hook hook, enum parsed par
 static __always_inline void record_if_guarded(const struct packet *sent)
 {
 	__u32 place = place_of(sent->protocol, sent->source_port);
-	const struct rule *rule = unscoped_rule_at(place);
 	// Nobody knows where the reply will come in, so any scope may hold it.
 	bool scoped = scoped_rules_at(place);
-	if (!rule && !scoped && !may_bar())
+	if (!unscoped_rule_at(place) && !scoped && !may_bar())
 		return;
 	struct packet reply = *sent;
 	reply.source = sent->destination;
@@ -158,8 +166,12 @@ static __always_inline void record_if_guarded(const struct packet *sent)
 
 	bool banned = has_bans() && is_banned(&reply);
 	const struct ip_set_mask *sets = ip_sets_of(&reply);
+	if (!sets && !(sets = element_at(&memberships, 0)))
+		return;
 	const struct rule *barring = barring_rule(banned, sets, &reply);
 	bool barred = barring && !allows(barring, sets, &reply);
+	// Looked up again, so that it is tested for NULL only once.
+	const struct rule *rule = unscoped_rule_at(place);
 	bool judged = scoped || (rule && ((rule->interval_ns && reply.protocol != IPPROTO_TCP) ||
 					  !(rule->is_public || allows(rule, sets, &reply))));
 	if ((barred || judged) && is_for_this_node(&reply))

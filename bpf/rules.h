@@ -24,7 +24,7 @@ static __always_inline const struct rule *unscoped_rule_at(__u32 place)
 {
 	const __u64 *eight = element_at(&rule_numbers, place / 8);
 	__u8 number = eight ? *eight >> (place % 8 * 8) : 0;
-	return number ? element_at(&rules, number - 1) : NULL;
+	return element_at(&rules, (__u32)number - 1); // Zero wraps round, and finds nothing.
 }
 
 static __always_inline __u32 scoped_rules_at(__u32 place)
