@@ -53,9 +53,12 @@ func BenchmarkJoin(b *testing.B) {
 		Parse(new(config.Cache), config.ReadFile)
 	labtest.Check(b, err)
 
-	var joins [][publication.Shards]publication.Shard
+	var joins [][publication.Shards]publication.Encoded
+	var splitter publication.Splitter
 	for i := range b.N + 1 {
-		joins = append(joins, publication.Split(fleet(size+i)))
+		shards, err := splitter.Split(fleet(size + i))
+		labtest.Check(b, err)
+		joins = append(joins, shards)
 	}
 	s, spent := newSubscriber(b), map[string]time.Duration{}
 	s.digests = make([]string, publication.Shards)
@@ -67,11 +70,7 @@ func BenchmarkJoin(b *testing.B) {
 		spent[name] += time.Duration(after.Nano() - before.Nano())
 	}
 	for i, shards := range joins {
-		for number, shard := range shards {
-			if nodes := zoneList + policy.ZoneNodes; i == 0 || len(shard[nodes]) != len(joins[i-1][number][nodes]) {
-				step("1-shard", func() { s.digests[number] = s.write(publication.ShardName(publication.DefaultName, number), shard) })
-			}
-		}
+		step("1-shard", func() { s.publish(shards) })
 		var revision *state.Revision
 		step("2-index", func() { s.writeIndex(0, append(s.needs.neededLists(), podAddressList)...) })
 		step("3-compile", func() { revision, err = state.Resolve(request, s.Facts()) })

@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
+	"portguard/internal/addrset"
 	"portguard/internal/members/kube/publication"
 	"portguard/internal/policy"
 )
@@ -37,11 +38,14 @@ type census struct {
 	unmatched []string
 	notes     []Note
 	roster    roster
+	// pods holds, by the list's name, the pods that were put on it, and podRanges what podAddressList was held against.
+	pods      map[string][]*record
+	podRanges addrset.Set
 }
 
 // takeCensus counts the members in the objects themselves, for direct mode and for the controller. The caller holds mu.
 func (c *Cluster) takeCensus() *census {
-	v, found := &c.view, &census{lists: map[string]list{}}
+	v, found := &c.view, &census{lists: map[string]list{}, pods: map[string][]*record{}}
 	var servers, serviceRanges []group
 	for r := range v.records(apiEndpoints) {
 		servers = append(servers, group{Owner: r.name, Members: r.addresses})
@@ -64,6 +68,7 @@ func (c *Cluster) takeCensus() *census {
 	if refusals := v.refusals(); len(refusals) > 0 {
 		found.notef(NoteRefused, "not taken as members: %s; correct the object, or list the range in the policy file if it is meant", firstFew(refusals))
 	}
+	v.restartTurnover(allPods, namespaces)
 	return found
 }
 
@@ -128,16 +133,18 @@ func (c *Cluster) countSelectedPods(found *census) {
 		}
 		pods := list{Complete: v.complete(allPods) && (ofNamespace.Empty() || v.complete(namespaces))}
 		hosts := list{Complete: pods.Complete && v.complete(nodes, ciliumNodes)}
-		for pod := range v.records(allPods) {
+		var picked []*record
+		for pod := range c.candidatePods(fromPodsList+selector.String(), ofNamespace.Empty() || v.unchanged(namespaces)) {
 			if pod.node == "" || !ofPod.Matches(&pod.labels) || !v.namespaceMatches(pod, ofNamespace) {
 				continue
 			}
-			pods.Groups = append(pods.Groups, group{Owner: pod.node, Members: pod.addresses})
+			picked, pods.Groups = append(picked, pod), append(pods.Groups, group{Owner: pod.node, Members: pod.addresses})
 			if node := v.record(nodes, pod.node); node != nil {
 				hosts.Groups = v.appendNode(hosts.Groups, node)
 			}
 		}
 		found.lists[fromPodsList+selector.String()], found.lists[podHostsList+selector.String()] = pods, hosts
+		found.pods[fromPodsList+selector.String()] = picked
 	}
 }
 

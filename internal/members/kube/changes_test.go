@@ -71,9 +71,11 @@ func TestPublishedMembersAreNamedToo(t *testing.T) {
 	controller := offline(t, Options{Publishing: true})
 	publish := func(objects []string) {
 		give(t, controller, nodes, objects...)
-		for number, shard := range publication.Split(controller.Survey().Lists) {
-			s.digests[number] = s.write(publication.ShardName(publication.DefaultName, number), shard)
+		shards, err := new(publication.Splitter).Split(controller.Survey().Lists)
+		if err != nil {
+			t.Fatal(err)
 		}
+		s.publish(shards)
 		s.writeIndex(0, all)
 	}
 	publish(workers(1, 2))

@@ -127,9 +127,24 @@ func (c *Cluster) settle(settled map[string][]netip.Prefix, name string) {
 // sorted never returns nil, so that a list that is known to be empty is saved as such.
 func sorted(parts ...[]netip.Prefix) []netip.Prefix {
 	members := slices.Concat(parts...)
-	if members == nil {
-		return []netip.Prefix{}
+	mergeSort(members, make([]netip.Prefix, len(members)/2))
+	return append([]netip.Prefix{}, slices.Compact(members)...)
+}
+
+// mergeSort gains from the order that each shard has already, which slices.SortFunc does not.
+func mergeSort(members, spare []netip.Prefix) {
+	if slices.IsSortedFunc(members, publication.Compare) {
+		return
 	}
-	publication.Sort(members)
-	return slices.Compact(members)
+	left, right := members[:len(members)/2], members[len(members)/2:]
+	mergeSort(left, spare)
+	mergeSort(right, spare)
+	left = append(spare[:0], left...)
+	for i := 0; len(left) > 0; i++ {
+		if len(right) > 0 && publication.Compare(right[0], left[0]) < 0 {
+			members[i], right = right[0], right[1:]
+		} else {
+			members[i], left = left[0], left[1:]
+		}
+	}
 }

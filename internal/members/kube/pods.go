@@ -24,7 +24,7 @@ func (c *Cluster) countPods(found *census) {
 	ranges.Complete = v.complete(nodes, calicoPools, ciliumNodes) && (v[calicoV3Pools] == nil || v.complete(calicoV3Pools))
 	switch {
 	case ranges.Complete && v.complete(allPods):
-		strays := v.podsOutside(setOf(ranges))
+		strays := c.podsOutside(setOf(ranges), found)
 		found.lists[podAddressList] = list{Groups: c.cover(strays), Complete: true}
 		c.nameUnlistedPods(found, len(ranges.Groups) > 0, strays)
 	case !ranges.Complete || v.awaits(allPods) || c.options.Publishing:
@@ -79,14 +79,20 @@ func setOf(l list) addrset.Set {
 	return b.Set()
 }
 
-func (v *view) podsOutside(ranges addrset.Set) (strays []stray) {
-	for pod := range v.records(allPods) {
+func (c *Cluster) podsOutside(ranges addrset.Set, found *census) (strays []stray) {
+	var outside []*record
+	for pod := range c.candidatePods(podAddressList, c.census.podRanges.Without(ranges).IsEmpty()) {
+		before := len(strays)
 		for _, address := range pod.addresses {
 			if !ranges.Contains(address.Addr()) {
 				strays = append(strays, stray{pod, address})
 			}
 		}
+		if len(strays) > before {
+			outside = append(outside, pod)
+		}
 	}
+	found.pods[podAddressList], found.podRanges = outside, ranges
 	return strays
 }
 

@@ -36,6 +36,19 @@ func (s *subscriber) write(name string, part any) (digest string) {
 	if err != nil {
 		s.t.Fatal(err)
 	}
+	return s.store(name, encoded)
+}
+
+// publish writes the shards that have changed.
+func (s *subscriber) publish(shards [publication.Shards]publication.Encoded) {
+	for number, shard := range shards {
+		if s.digests[number] != shard.Digest {
+			s.digests[number] = s.store(publication.ShardName(publication.DefaultName, number), shard)
+		}
+	}
+}
+
+func (s *subscriber) store(name string, encoded publication.Encoded) (digest string) {
 	store{s.Cluster, publishedParts, s.view[publishedParts]}.put(&corev1.ConfigMap{
 		ObjectMeta: metav1.ObjectMeta{Namespace: s.options.Namespace, Name: name, Labels: map[string]string{publication.Label: publication.DefaultName}},
 		BinaryData: map[string][]byte{publication.Key: encoded.Data},

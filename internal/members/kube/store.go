@@ -27,10 +27,12 @@ func (s store) put(object any) *record {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	records := s.shelf.records
-	if old := records[r.name]; r.equal(old) {
+	old := records[r.name]
+	if r.equal(old) {
 		return old
 	}
 	records[r.name] = r
+	s.shelf.turnover.replace(old, r)
 	s.stir()
 	return r
 }
@@ -56,7 +58,9 @@ func (s store) Update(object any) error {
 func (s store) Delete(object any) error {
 	s.cluster.mu.Lock()
 	defer s.cluster.mu.Unlock()
-	delete(s.shelf.records, keyOf(object.(metav1.Object)))
+	name := keyOf(object.(metav1.Object))
+	s.shelf.turnover.replace(s.shelf.records[name], nil)
+	delete(s.shelf.records, name)
 	s.stir()
 	return nil
 }
@@ -72,7 +76,7 @@ func (s store) Replace(list []any, _ string) error {
 	c.problems.clear(problemKey("list", s.kind))
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s.shelf.records, s.shelf.listed = records, true
+	s.shelf.records, s.shelf.listed, s.shelf.turnover = records, true, nil
 	s.stir()
 	return nil
 }

@@ -15,7 +15,9 @@ type shelf struct {
 	forbidden bool
 	// behind is set while the controller's requests are refused, so that it does not vouch for what it last saw.
 	behind bool
-	stop   context.CancelFunc
+	// turnover is nil unless the last census counted these very records.
+	turnover *turnover
+	stop     context.CancelFunc
 }
 
 // view holds a shelf for each kind that is followed, and nil for the others.

@@ -41,9 +41,8 @@ type publisher struct {
 	cluster    *kube.Cluster
 	events     *rate.Limiter
 
-	// shards and encoded are the shards as last made, and index is the index as last written.
-	shards  [publication.Shards]publication.Shard
-	encoded [publication.Shards]publication.Encoded
+	splitter publication.Splitter
+	// index is as it was last written.
 	index   *publication.Index
 	failing bool
 }
@@ -112,12 +111,12 @@ func (p *publisher) succeeded(ctx context.Context, err error) bool {
 
 // publish writes what differs from the API's copy: the shards, and then the index that makes them whole.
 func (p *publisher) publish(ctx context.Context, survey kube.Survey) error {
-	index, err := p.prepare(survey)
+	shards, err := p.splitter.Split(survey.Lists)
 	if err != nil {
 		return err
 	}
-	writes := map[string]publication.Encoded{}
-	for number, shard := range p.encoded {
+	index, writes := indexOf(survey, shards), map[string]publication.Encoded{}
+	for number, shard := range shards {
 		name := publication.ShardName(p.options.Publication, number)
 		if have := survey.Published[name]; have == nil || have.Digest != shard.Digest {
 			writes[name] = shard
@@ -144,9 +143,8 @@ func (p *publisher) publish(ctx context.Context, survey kube.Survey) error {
 	return nil
 }
 
-// prepare brings the shards up to date, and returns their index.
-func (p *publisher) prepare(survey kube.Survey) (index *publication.Index, err error) {
-	index = &publication.Index{
+func indexOf(survey kube.Survey, shards [publication.Shards]publication.Encoded) *publication.Index {
+	index := &publication.Index{
 		Version: publication.Version, Renewed: time.Now(), ValidSeconds: int(validFor.Seconds()),
 		Selectors: survey.Selectors, Unmatched: survey.Unmatched, Gaps: survey.Notes,
 	}
@@ -156,16 +154,10 @@ func (p *publisher) prepare(survey kube.Survey) (index *publication.Index, err e
 		}
 	}
 	slices.Sort(index.Complete)
-	for number, shard := range publication.Split(survey.Lists) {
-		if p.shards[number] == nil || !maps.EqualFunc(shard, p.shards[number], slices.Equal) {
-			if p.encoded[number], err = publication.Encode(shard); err != nil {
-				return nil, err
-			}
-			p.shards[number] = shard
-		}
-		index.Shards = append(index.Shards, p.encoded[number].Digest)
+	for _, shard := range shards {
+		index.Shards = append(index.Shards, shard.Digest)
 	}
-	return index, nil
+	return index
 }
 
 // isCurrent reports whether the API's index is this leader's last, says what is wanted, and is not due for renewal.

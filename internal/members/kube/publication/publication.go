@@ -5,7 +5,6 @@ package publication
 import (
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -89,39 +88,12 @@ type Group struct {
 	Members []netip.Prefix
 }
 
-// Split deals the lists out by owner, so that a Node that joins changes one shard.
-func Split(lists map[string]List) (shards [Shards]Shard) {
-	for i := range shards {
-		shards[i] = Shard{}
+// Compare orders prefixes that have no host bits as netip.Prefix.Compare does, without masking each one again and again.
+func Compare(a, b netip.Prefix) int {
+	if order := a.Addr().Compare(b.Addr()); order != 0 {
+		return order
 	}
-	for name, list := range lists {
-		for _, group := range list.Groups {
-			if len(group.Members) > 0 {
-				shard := shards[crc32.ChecksumIEEE([]byte(group.Owner))%Shards]
-				shard[name] = append(shard[name], group.Members...)
-				if list.Named {
-					shard[OwnerList+group.Owner] = append(shard[OwnerList+group.Owner], group.Members...)
-				}
-			}
-		}
-	}
-	for _, shard := range shards {
-		for name, prefixes := range shard {
-			Sort(prefixes)
-			shard[name] = slices.Compact(prefixes)
-		}
-	}
-	return shards
-}
-
-// Sort orders prefixes that have no host bits as netip.Prefix.Compare does, without masking each one again and again.
-func Sort(prefixes []netip.Prefix) {
-	slices.SortFunc(prefixes, func(a, b netip.Prefix) int {
-		if order := a.Addr().Compare(b.Addr()); order != 0 {
-			return order
-		}
-		return a.Bits() - b.Bits()
-	})
+	return a.Bits() - b.Bits()
 }
 
 // The widest ranges that a publication may hold.

@@ -4,8 +4,9 @@ import (
 	"bytes"
 	"compress/gzip"
 	"fmt"
-	"maps"
+	"math/rand/v2"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -19,6 +20,35 @@ func packed(text string) []byte {
 	return data.Bytes()
 }
 
+func split(t *testing.T, s *Splitter, lists map[string]List) [Shards]Encoded {
+	t.Helper()
+	shards, err := s.Split(lists)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return shards
+}
+
+func TestASplitterMissesNoChange(t *testing.T) {
+	rng, lists := rand.New(rand.NewPCG(1, 1)), map[string]List{}
+	var kept Splitter
+	for step := range 60 {
+		name := fmt.Sprint("list", rng.IntN(2))
+		l := lists[name]
+		switch rng.IntN(5) {
+		case 0:
+			l.Named = !l.Named
+		case 1:
+			l.Groups = l.Groups[min(1, len(l.Groups)):]
+		default:
+			l.Groups = append(l.Groups, Group{fmt.Sprint("node", rng.IntN(4)), []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.0.0.%d/32", rng.IntN(4)))}})
+		}
+		if lists[name] = l; !reflect.DeepEqual(split(t, &kept, lists), split(t, new(Splitter), lists)) {
+			t.Fatalf("step %d: a shard is out of date for %v", step, lists)
+		}
+	}
+}
+
 func TestSplitLosesNoMemberAndKeepsAnOwnersTogether(t *testing.T) {
 	var nodes, pods List
 	for i := range 250 {
@@ -27,12 +57,12 @@ func TestSplitLosesNoMemberAndKeepsAnOwnersTogether(t *testing.T) {
 		pods.Groups = append(pods.Groups, Group{owner, []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.244.%d.0/24", i))}})
 	}
 	total := 0
-	for _, shard := range Split(map[string]List{"nodes": nodes, "pods": pods}) {
-		encoded, err := Encode(shard)
+	for _, encoded := range split(t, new(Splitter), map[string]List{"nodes": nodes, "pods": pods}) {
 		read := ReadShard(encoded.Data)
-		if err != nil || read.Err != nil || read.Digest != encoded.Digest || !maps.EqualFunc(read.Shard, shard, slices.Equal) {
-			t.Fatalf("%v came back as %+v (%v)", shard, read, err)
+		if read.Err != nil || read.Digest != encoded.Digest {
+			t.Fatalf("shard %s came back as %+v", encoded.Digest, read)
 		}
+		shard := read.Shard
 		for i, node := range shard["nodes"] {
 			if total++; node.Addr().As4()[3] != shard["pods"][i].Addr().As4()[2] {
 				t.Errorf("%s is apart from its pods", node)
