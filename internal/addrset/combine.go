@@ -1,6 +1,7 @@
 package addrset
 
 import (
+	"iter"
 	"net/netip"
 	"slices"
 )
@@ -34,26 +35,24 @@ func (b *Builder) Set() Set {
 		slices.SortFunc(ranges, func(x, y Range) int { return x.First.Compare(y.First) })
 		merged[family] = ranges[:0]
 		for _, r := range ranges {
-			merged[family] = appendMerged(merged[family], r)
+			if last := len(merged[family]) - 1; last < 0 || !merged[family][last].absorb(r) {
+				merged[family] = append(merged[family], r)
+			}
 		}
 	}
 	*b = Builder{}
 	return newSet(merged)
 }
 
-// appendMerged adds a range that starts no earlier than the last one.
-func appendMerged(ranges []Range, next Range) []Range {
-	if len(ranges) == 0 {
-		return append(ranges, next)
+// absorb takes in a range that starts no earlier, unless there is a gap between the two.
+func (r *Range) absorb(next Range) bool {
+	if r.Last.Less(next.First) && r.Last.Next() != next.First {
+		return false
 	}
-	last := &ranges[len(ranges)-1].Last
-	if last.Less(next.First) && last.Next() != next.First {
-		return append(ranges, next)
+	if r.Last.Less(next.Last) {
+		r.Last = next.Last
 	}
-	if last.Less(next.Last) {
-		*last = next.Last
-	}
-	return ranges
+	return true
 }
 
 // Union returns the addresses that are in either set.
@@ -64,19 +63,7 @@ func (s Set) Union(other Set) Set {
 	case s.IsEmpty():
 		return other
 	}
-	var merged [2][]Range
-	for family := range merged {
-		a, b := s.ranges[family], other.ranges[family]
-		out := make([]Range, 0, len(a)+len(b))
-		for len(a)+len(b) > 0 {
-			if len(a) == 0 || len(b) > 0 && b[0].First.Less(a[0].First) {
-				a, b = b, a
-			}
-			out, a = appendMerged(out, a[0]), a[1:]
-		}
-		merged[family] = out
-	}
-	return newSet(merged)
+	return combine(s, other, unite)
 }
 
 // Without returns the addresses of s that are not in other.
@@ -84,66 +71,103 @@ func (s Set) Without(other Set) Set {
 	if other.IsEmpty() {
 		return s
 	}
-	return newSet([2][]Range{
-		IPv4: subtract(s.ranges[IPv4], other.ranges[IPv4]),
-		IPv6: subtract(s.ranges[IPv6], other.ranges[IPv6]),
-	})
+	return combine(s, other, subtract)
 }
 
 // Intersect returns the addresses that are in both sets.
-func (s Set) Intersect(other Set) Set {
-	return newSet([2][]Range{
-		IPv4: intersect(s.ranges[IPv4], other.ranges[IPv4]),
-		IPv6: intersect(s.ranges[IPv6], other.ranges[IPv6]),
-	})
+func (s Set) Intersect(other Set) Set { return combine(s, other, intersect) }
+
+// Intersects reports whether an address is in both sets.
+func (s Set) Intersects(other Set) bool {
+	for _, family := range Families {
+		for range intersect(s.ranges[family], other.ranges[family]) {
+			return true
+		}
+	}
+	return false
 }
 
-func intersect(a, b []Range) (out []Range) {
-	for len(a) > 0 && len(b) > 0 {
-		if b[0].Last.Less(a[0].Last) {
-			a, b = b, a
+// combine sizes its result before it makes it, and so runs the operation twice. Often the result is one of the
+// operands, whose memory is then shared.
+func combine(x, y Set, operation func(a, b []Range) iter.Seq[Range]) Set {
+	var combined [2][]Range
+	for family := range combined {
+		a, b := x.ranges[family], y.ranges[family]
+		size, likeA, likeB := 0, true, true
+		for r := range operation(a, b) {
+			likeA, likeB = likeA && size < len(a) && a[size] == r, likeB && size < len(b) && b[size] == r
+			size++
 		}
-		// a's range ends first, so no later one of b's can meet it.
-		if common := a[0]; !common.Last.Less(b[0].First) {
+		switch {
+		case likeA && size == len(a):
+			combined[family] = a
+		case likeB && size == len(b):
+			combined[family] = b
+		default:
+			combined[family] = slices.AppendSeq(make([]Range, 0, size), operation(a, b))
+		}
+	}
+	return newSet(combined)
+}
+
+func unite(a, b []Range) iter.Seq[Range] {
+	return func(yield func(Range) bool) {
+		lowest := func() Range {
+			if len(a) == 0 || len(b) > 0 && b[0].First.Less(a[0].First) {
+				a, b = b, a
+			}
+			return a[0]
+		}
+		for len(a)+len(b) > 0 {
+			united := lowest()
+			for a = a[1:]; len(a)+len(b) > 0 && united.absorb(lowest()); {
+				a = a[1:]
+			}
+			if !yield(united) {
+				return
+			}
+		}
+	}
+}
+
+func intersect(a, b []Range) iter.Seq[Range] {
+	return func(yield func(Range) bool) {
+		for ; len(a) > 0 && len(b) > 0; a = a[1:] {
+			if b[0].Last.Less(a[0].Last) {
+				a, b = b, a
+			}
+			// a's range ends first, so no later one of b's can meet it.
+			common := a[0]
 			if common.First.Less(b[0].First) {
 				common.First = b[0].First
 			}
-			out = appendDoubling(out, common)
+			if !common.Last.Less(common.First) && !yield(common) {
+				return
+			}
 		}
-		a = a[1:]
 	}
-	return out
 }
 
-// appendDoubling leaves less than half the garbage that append does, which grows a long slice by a quarter.
-func appendDoubling(ranges []Range, next Range) []Range {
-	if len(ranges) == cap(ranges) {
-		ranges = slices.Grow(ranges, len(ranges))
-	}
-	return append(ranges, next)
-}
-
-func subtract(ranges, holes []Range) []Range {
-	if len(holes) == 0 {
-		return ranges
-	}
-	var out []Range
-nextRange:
-	for _, r := range ranges {
-		for ; len(holes) > 0 && !r.Last.Less(holes[0].First); holes = holes[1:] {
-			hole := holes[0]
-			if hole.Last.Less(r.First) {
-				continue
+func subtract(ranges, holes []Range) iter.Seq[Range] {
+	return func(yield func(Range) bool) {
+	nextRange:
+		for _, r := range ranges {
+			for ; len(holes) > 0 && !r.Last.Less(holes[0].First); holes = holes[1:] {
+				hole := holes[0]
+				if hole.Last.Less(r.First) {
+					continue
+				}
+				if r.First.Less(hole.First) && !yield(Range{r.First, hole.First.Prev()}) {
+					return
+				}
+				if !hole.Last.Less(r.Last) {
+					continue nextRange // the same hole may reach into the next range
+				}
+				r.First = hole.Last.Next()
 			}
-			if r.First.Less(hole.First) {
-				out = appendDoubling(out, Range{r.First, hole.First.Prev()})
+			if !yield(r) {
+				return
 			}
-			if !hole.Last.Less(r.Last) {
-				continue nextRange // the same hole may reach into the next range
-			}
-			r.First = hole.Last.Next()
 		}
-		out = appendDoubling(out, r)
 	}
-	return out
 }

@@ -94,8 +94,10 @@ func (s Set) Ranges() iter.Seq2[netip.Addr, netip.Addr] {
 // Prefixes yields the fewest prefixes that make up the set, IPv4 first.
 func (s Set) Prefixes() iter.Seq[netip.Prefix] {
 	return func(yield func(netip.Prefix) bool) {
+		var prefixes []netip.Prefix
 		for first, last := range s.Ranges() {
-			for _, prefix := range netipx.IPRangeFrom(first, last).Prefixes() {
+			prefixes = netipx.IPRangeFrom(first, last).AppendPrefixes(prefixes[:0])
+			for _, prefix := range prefixes {
 				if !yield(prefix) {
 					return
 				}

@@ -49,6 +49,9 @@ func TestSetsAgreeWithALinearScan(t *testing.T) {
 		if !rebuilt.Equal(union) || rebuilt.Digest() != union.Digest() {
 			t.Fatalf("the prefixes of %v and %v make another set", listA, listB)
 		}
+		if a.Intersects(b) == both.IsEmpty() || !a.Union(both).Equal(a) || !both.Union(b).Equal(b) || !without.Without(b).Equal(without) {
+			t.Fatalf("%v and %v disagree with their intersection", listA, listB)
+		}
 		if a.Equal(b) != (a.Digest() == b.Digest()) {
 			t.Fatalf("digests of %v and %v disagree with Equal", listA, listB)
 		}

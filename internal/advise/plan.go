@@ -55,7 +55,7 @@ func ViaWarnings(rs *policy.Ruleset, h *host.Snapshot) []policy.Problem {
 			}
 			if addr, ok := publicAddress(link, forgeable); ok {
 				public = append(public, fmt.Sprintf("%q (%s)", link.Name, addr))
-			} else if slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return !trusted.Intersect(addrset.Of(p)).IsEmpty() }) {
+			} else if slices.ContainsFunc(link.Addresses, func(p netip.Prefix) bool { return trusted.Intersects(addrset.Of(p)) }) {
 				private = append(private, fmt.Sprintf("%q", link.Name))
 			}
 		}

@@ -32,7 +32,7 @@ func (r *Suggestion) propose(rs *policy.Ruleset, subnets bool) {
 	}
 	r.Entries = entriesFor(r.Sources, subnets, viaOf(rs, r.Zone))
 	for i, entry := range r.Entries {
-		if members, err := config.ParseAddresses(entry.Text); err == nil && !members.Intersect(rs.PodGuard.Pods).IsEmpty() {
+		if members, err := config.ParseAddresses(entry.Text); err == nil && members.Intersects(rs.PodGuard.Pods) {
 			r.Entries[i].Note = "a pod's address, which will be reused: if the pod belongs here, pick it with `fromPods` instead"
 		}
 	}

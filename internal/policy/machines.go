@@ -34,7 +34,7 @@ func (r *resolver) withJoiningMachines(allowed resolution) resolution {
 		set.Via = controlPlane.Via
 	}
 	for prefix := range addrset.PrivateRanges.Prefixes() {
-		if private := addrset.Of(prefix); !private.Intersect(machines).IsEmpty() {
+		if private := addrset.Of(prefix); private.Intersects(machines) {
 			set.Members = set.Members.Union(private.Without(nodes.Except).Without(controlPlane.Except))
 		}
 	}
@@ -47,7 +47,7 @@ func (r *resolver) withJoiningMachines(allowed resolution) resolution {
 
 // onlyPods returns the pods' addresses, without the ranges from which a joining machine may take its own.
 func (r *resolver) onlyPods(machines addrset.Set) addrset.Set {
-	pods := setOfFacts(r.facts.Zones[ZonePods])
+	pods := r.fromAPI[ZonePods]
 	// Those in a CNI's range are tunnel addresses, unless the range was laid over the machines' network.
 	if outside := machines.Without(pods); outside.IsEmpty() {
 		pods = addrset.Set{}
@@ -56,12 +56,12 @@ func (r *resolver) onlyPods(machines addrset.Set) addrset.Set {
 	}
 	var listed addrset.Builder
 	for prefix := range r.zone(ZonePods).Members.Prefixes() {
-		if addrset.Of(prefix).Intersect(machines).IsEmpty() {
+		if !machines.Overlaps(prefix) {
 			listed.AddPrefix(prefix)
 		}
 	}
 	// Among the pods' addresses, a listed range stands in for those in it.
-	return pods.Union(listed.Set()).Union(setOfFacts(r.facts.PodAddresses).Without(r.zone(ZonePods).Members))
+	return pods.Union(listed.Set()).Union(r.podAddresses.Without(r.zone(ZonePods).Members))
 }
 
 // machines returns the members of nodes and control-plane, without defaults, and which of the two are not known.
@@ -100,13 +100,13 @@ func (c *compiler) hintAtListing(claims []*claim) {
 	machines, _ := c.zones.machines()
 	machines = machines.Intersect(private)
 	// A CNI gives each node a tunnel address in the pod range, which is not its subnet.
-	if outside := machines.Without(setOfFacts(c.zones.facts.Zones[ZonePods])); !outside.IsEmpty() {
+	if outside := machines.Without(c.zones.fromAPI[ZonePods]); !outside.IsEmpty() {
 		machines = outside
 	}
 	var ranges, subnets []string
 	for prefix := range addrset.PrivateRanges.Prefixes() {
 		within := addrset.Of(prefix)
-		if !within.Intersect(private).IsEmpty() {
+		if within.Intersects(private) {
 			ranges = append(ranges, prefix.String())
 		}
 		for subnet := range subnetsAround(machines.Intersect(within)).Prefixes() {
@@ -114,7 +114,7 @@ func (c *compiler) hintAtListing(claims []*claim) {
 		}
 	}
 	passing := wording.Enumerate(ranges, "and")
-	if pods := c.ruleset.PodGuard.Pods; !pods.IsEmpty() && pods.Intersect(private).IsEmpty() {
+	if pods := c.ruleset.PodGuard.Pods; !pods.IsEmpty() && !pods.Intersects(private) {
 		passing += " but the pods"
 	}
 	c.ruleset.Hints = append(c.ruleset.Hints, fmt.Sprintf(
@@ -125,18 +125,19 @@ func (c *compiler) hintAtListing(claims []*claim) {
 // subnetsAround returns the /24s and /64s of the members, widened until they are few enough for one line.
 func subnetsAround(members addrset.Set) addrset.Set {
 	const few = 4
-	prefixes := slices.Collect(members.Prefixes())
 	for widening := 0; ; widening++ {
-		for i, prefix := range prefixes {
+		var subnets []netip.Prefix
+		for prefix := range members.Prefixes() {
 			bits := 64
 			if prefix.Addr().Is4() {
 				bits = 24
 			}
-			prefixes[i] = netip.PrefixFrom(prefix.Addr(), min(prefix.Bits(), bits-widening))
+			if subnet := netip.PrefixFrom(prefix.Addr(), min(prefix.Bits(), bits-widening)).Masked(); len(subnets) == 0 || subnets[len(subnets)-1] != subnet {
+				subnets = append(subnets, subnet)
+			}
 		}
-		subnets := addrset.Of(prefixes...)
-		if prefixes = slices.Collect(subnets.Prefixes()); len(prefixes) <= few {
-			return subnets
+		if members = addrset.Of(subnets...); len(slices.Collect(members.Prefixes())) <= few {
+			return members
 		}
 	}
 }

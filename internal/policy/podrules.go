@@ -53,7 +53,7 @@ func (c *compiler) guardPods(ofProfiles []*claim) (g PodGuard) {
 
 // admitsANode reports whether a pod could gain by passing for its node.
 func (c *compiler) admitsANode(spec *RuleSpec, nodes addrset.Set) bool {
-	return slices.ContainsFunc(c.zones.named(spec).parts, func(p part) bool { return !nodes.Intersect(p.Members).IsEmpty() })
+	return slices.ContainsFunc(c.zones.named(spec).parts, func(p part) bool { return nodes.Intersects(p.Members) })
 }
 
 // apiServerRule is for a policy that keeps the API server for nodes, and works because pods are masqueraded.
@@ -65,7 +65,7 @@ func (c *podCompiler) apiServerRule() PodRule {
 			ports = ports.Without(spec.Ports)
 		}
 	}
-	return PodRule{Rule: Rule{Name: APIServerRule, Mode: Enforce, Ports: ports, Public: true}, Nodes: setOfFacts(c.zones.facts.Zones[ZoneControlPlane])}
+	return PodRule{Rule: Rule{Name: APIServerRule, Mode: Enforce, Ports: ports, Public: true}, Nodes: c.zones.listed(ZoneControlPlane)}
 }
 
 func (c *podCompiler) podRule(spec *RuleSpec, ports PortSet) PodRule {

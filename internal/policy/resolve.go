@@ -46,11 +46,20 @@ type resolver struct {
 	policy   *Policy
 	facts    Facts
 	resolved map[string]resolution
-	fromAPI  map[string]addrset.Set
+	// fromAPI holds Facts.Zones as sets: many rules ask, and there may be tens of thousands.
+	fromAPI map[string]addrset.Set
+	// pods adds podAddresses to the pods' ranges.
+	pods, podAddresses addrset.Set
 }
 
 func newResolver(p *Policy, facts Facts) *resolver {
-	return &resolver{p, facts.For(p), map[string]resolution{}, map[string]addrset.Set{}}
+	r := &resolver{policy: p, facts: facts.For(p), resolved: map[string]resolution{}, fromAPI: map[string]addrset.Set{}}
+	for name, prefixes := range r.facts.Zones {
+		r.fromAPI[name] = setOfFacts(prefixes)
+	}
+	r.podAddresses = setOfFacts(r.facts.PodAddresses)
+	r.pods = r.fromAPI[ZonePods].Union(r.podAddresses)
+	return r
 }
 
 // zone returns the file's definition, or else an empty or built-in one.
@@ -256,13 +265,10 @@ func setOfFacts(prefixes []netip.Prefix) addrset.Set {
 	return b.Set()
 }
 
-// listed returns the API's members of a well-known zone. Many rules ask, and there may be tens of thousands.
+// listed returns the API's members of a well-known zone.
 func (r *resolver) listed(name string) addrset.Set {
-	if _, done := r.fromAPI[name]; !done {
-		r.fromAPI[name] = setOfFacts(r.facts.Zones[name])
-		if name == ZonePods {
-			r.fromAPI[name] = r.fromAPI[name].Union(setOfFacts(r.facts.PodAddresses))
-		}
+	if name == ZonePods {
+		return r.pods
 	}
 	return r.fromAPI[name]
 }

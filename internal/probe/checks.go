@@ -101,7 +101,7 @@ func membersOf(rs *policy.Ruleset, as string) (addrset.Set, error) {
 }
 
 func isBlocked(rs *policy.Ruleset, members addrset.Set) bool {
-	if rs.Block == nil || members.IsEmpty() || slices.ContainsFunc(rs.Cluster, func(i int) bool { return !rs.IPSets[i].Members.Intersect(members).IsEmpty() }) {
+	if rs.Block == nil || members.IsEmpty() || slices.ContainsFunc(rs.Cluster, func(i int) bool { return rs.IPSets[i].Members.Intersects(members) }) {
 		return false
 	}
 	for _, i := range rs.Block.IPSets {

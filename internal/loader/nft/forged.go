@@ -47,7 +47,7 @@ func hasPublicAddress(link *host.Interface, f family) bool {
 }
 
 // forgeable reports whether a member may turn out to be forged.
-func forgeable(members addrset.Set) bool { return !addrset.PrivateRanges.Intersect(members).IsEmpty() }
+func forgeable(members addrset.Set) bool { return addrset.PrivateRanges.Intersects(members) }
 
 // addForgeryCheck adds to c the rules that take one of two actions. A source is forged if its address is private,
 // it arrives on an interface that has only public ones, and the route back leaves by another.

@@ -22,8 +22,15 @@ type layout struct {
 	kept map[string]bool
 	// named holds the names of the chains and sets so far.
 	named map[string]bool
+	// constant spares the kernel copies: the nodes, for one, are a zone and also where pods' flows are judged.
+	constant map[contents]*set
 	// zones spares the next layout the cutting and hashing of those that have not changed.
 	zones, earlierZones map[zoneKey][]shard
+}
+
+type contents struct {
+	key    keyType
+	digest string
 }
 
 type chain struct {
@@ -68,8 +75,15 @@ func (l *layout) typedChain(kind, name string, hookNumber uint32, priority int32
 	return c
 }
 
-// use adds the set unless it is there, and returns its name.
+// use adds the set unless it is there, or one with the same elements is. It returns the name to go by.
 func (l *layout) use(s *set) string {
+	if s.digest != "" {
+		same := contents{s.key, s.digest}
+		if l.constant[same] == nil {
+			l.constant[same] = s
+		}
+		s = l.constant[same]
+	}
 	if !l.named[s.name] {
 		l.sets, l.named[s.name] = append(l.sets, s), true
 	}
@@ -78,7 +92,10 @@ func (l *layout) use(s *set) string {
 
 // newLayout takes what it can from earlier, which may be nil.
 func newLayout(in inputs, earlier *layout) *layout {
-	l := &layout{judged: in.judged, bans: in.bans, kept: map[string]bool{}, named: map[string]bool{}, zones: map[zoneKey][]shard{}}
+	l := &layout{
+		judged: in.judged, bans: in.bans,
+		kept: map[string]bool{}, named: map[string]bool{}, constant: map[contents]*set{}, zones: map[zoneKey][]shard{},
+	}
 	if earlier != nil {
 		l.earlierZones = earlier.zones
 	}

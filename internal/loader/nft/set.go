@@ -48,9 +48,11 @@ func (k keyType) append(to []byte, n addrset.Addr) []byte {
 // set is a named set. All but the sets that packets fill are constant and named after their contents:
 // the kernel refuses edits while a rule uses them, and a change is a switch to another set.
 type set struct {
-	name  string
-	key   keyType
-	flags uint32
+	name string
+	// digest stands for the elements of a constant set.
+	digest string
+	key    keyType
+	flags  uint32
 	// extra holds the attributes that only some sets have.
 	extra attrs
 	// elements yields the keys in ascending order, each with whether it ends an interval.
@@ -134,12 +136,14 @@ func sized(elements int) attrs {
 }
 
 func constantSet(label string, key keyType, flags uint32, elements iter.Seq2[[]byte, bool]) *set {
-	contents, size := append(make([]byte, 0, 4096), byte(flags)), 0
+	hash, size := sha256.New(), 0
+	hash.Write([]byte{byte(flags)})
 	for k := range elements {
-		contents, size = append(contents, k...), size+1
+		hash.Write(k)
+		size++
 	}
-	digest := sha256.Sum256(contents)
-	s := &set{name: fmt.Sprintf("%s_%x", label, digest[:10]), key: key, flags: flags | unix.NFT_SET_CONSTANT, elements: elements}
+	s := &set{key: key, flags: flags | unix.NFT_SET_CONSTANT, elements: elements, digest: fmt.Sprintf("%x", hash.Sum(nil)[:10])}
+	s.name = label + "_" + s.digest
 	if flags&unix.NFT_SET_INTERVAL == 0 {
 		s.extra = sized(size) // A known size gets the faster, fixed hash table.
 	}
