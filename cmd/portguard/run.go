@@ -35,6 +35,7 @@ SIGHUP reads the files at once. Stopping the daemon opens no port.`,
 				// The daemon is on every node and mostly idle, so memory counts for more than the collector's time.
 				debug.SetGCPercent(50)
 			}
+			unmapStartUpCode()
 			if options.Server.Listen == "none" {
 				options.Server.Listen = ""
 			}
