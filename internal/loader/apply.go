@@ -65,10 +65,8 @@ func (a *application) run() error {
 		}
 		a.madeTable = a.hasTable
 	}
-	for _, step := range []func() error{a.switchFastPath, a.checkEnforced, a.switchTable} {
-		if err := step(); err != nil {
-			return errors.Join(err, a.undo())
-		}
+	if err := a.switchLayers(); err != nil {
+		return errors.Join(err, a.undo())
 	}
 	if seeding || len(a.result.Repairs) > 0 {
 		a.seedLateFlows()
@@ -116,13 +114,37 @@ func (a *application) step(name string) error {
 	return a.BeforeStep(name)
 }
 
+func (a *application) switchLayers() error {
+	// Filling the table's sets takes about as long as verifying the programs, so the kernel does both at once.
+	// A table that audits has to wait, and hear where the fast path does.
+	if a.result.Reloaded && a.hasTable && !a.madeTable && !a.want.Ruleset.Audits() {
+		return a.noteTable(a.table.ApplyAfter(func() error {
+			if err := a.switchFastPath(); err != nil {
+				return err
+			}
+			return a.step(changeTable)
+		}, a.want))
+	}
+	for _, step := range []func() error{a.switchFastPath, a.checkEnforced, a.switchTable} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+const changeTable = "change the table"
+
+func (a *application) noteTable(result nft.Result, err error) error {
+	a.result.Warnings = append(a.result.Warnings, result.Warnings...)
+	a.repaired(result.Repairs...)
+	return err
+}
+
 func (a *application) applyTable() error {
-	err := a.step("change the table")
+	err := a.step(changeTable)
 	if err == nil {
-		var result nft.Result
-		result, err = a.table.Apply(a.want)
-		a.result.Warnings = append(a.result.Warnings, result.Warnings...)
-		a.repaired(result.Repairs...)
+		err = a.noteTable(a.table.Apply(a.want))
 	}
 	if errors.Is(err, layer.ErrUnavailable) && !a.before.table.Present {
 		a.hasTable, a.noTable = false, err

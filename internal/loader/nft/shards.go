@@ -15,6 +15,13 @@ const (
 	largestShard  = 6144
 )
 
+// Intervals take several times as long to load as addresses, and a packet's search of a smaller set makes up
+// for most of the way to it. So a zone of networks is cut finer, unless that would make too many sets.
+const (
+	finerBy        = 4
+	mostToCutFiner = 16_384
+)
+
 // shard is the set of a zone's members after the shard before it, up to last.
 type shard struct {
 	last []byte
@@ -30,16 +37,21 @@ type zoneKey struct {
 // cutZone cuts ranges where their own addresses say so, not at fixed counts:
 // a member that comes or goes then moves no cut but its own.
 func cutZone(label string, f family, ranges []addrset.Range) []shard {
+	// An interval takes two elements, so listing up to that many addresses for each costs no more.
+	const addressesPerRange = 2
+	smallest, largest := smallestShard, largestShard
+	if len(ranges) <= mostToCutFiner && !holdAtMost(ranges, addressesPerRange*len(ranges)) {
+		smallest, largest = smallest/finerBy, largest/finerBy
+	}
 	var shards []shard
 	for len(ranges) > 0 {
 		end := len(ranges)
-		if end > largestShard {
-			for end = smallestShard; end < largestShard && !startsShard(ranges[end].First); {
+		if end > largest {
+			for end = smallest; end < largest && !startsShard(ranges[end].First); {
 				end++
 			}
 		}
-		// An interval takes two elements, so listing up to that many addresses for each costs no more.
-		members := rangeSet(label, f.key, ranges[:end], 2*end)
+		members := rangeSet(label, f.key, ranges[:end], addressesPerRange*end)
 		shards = append(shards, shard{f.key.append(nil, ranges[end-1].Last), members})
 		ranges = ranges[end:]
 	}

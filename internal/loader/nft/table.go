@@ -5,6 +5,7 @@
 package nft
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -12,6 +13,7 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"portguard/internal/host"
@@ -154,16 +156,29 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 		result.Changed, err = t.remove()
 		return result, err
 	}
+	return t.ApplyAfter(func() error { return nil }, want)
+}
+
+// ApplyAfter is Apply, for a policy that is not disabled, once other work has succeeded.
+// That runs on the caller's thread while the kernel fills the new sets, and must not use the Table.
+func (t *Table) ApplyAfter(work func() error, want layer.Want) (result Result, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	var unseeded error
+	var unseeded, workErr error
+	once := sync.OnceValue(func() error {
+		workErr = work()
+		return workErr
+	})
 	for range attempts {
 		err = withConn(func(c *conn) error {
 			d, err := t.compare(c, want)
-			if err != nil || len(d.drift) == 0 && len(want.Flows) == 0 {
+			if err != nil {
 				return err
 			}
-			if unseeded, err = t.commit(c, d, want.Flows); err != nil {
+			if len(d.drift) == 0 && len(want.Flows) == 0 {
+				return once()
+			}
+			if unseeded, err = t.commit(c, d, want.Flows, once); err != nil {
 				return err
 			}
 			// A change that takes two steps finds its own leftovers at the second.
@@ -173,6 +188,9 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 			result.Changed = result.Changed || len(d.drift) > 0
 			return t.readBack(c, d, want)
 		})
+		if workErr != nil {
+			return result, workErr
+		}
 		// These are what another tool's flush or edit in the middle of the change looks like.
 		if !isAny(err, errReadBack, unix.ENOENT, unix.EEXIST, unix.EBUSY) {
 			break
@@ -192,7 +210,7 @@ func (t *Table) Apply(want layer.Want) (result Result, err error) {
 }
 
 // commit makes a change. Flows that cannot be recorded do not stop it.
-func (t *Table) commit(c *conn, d *diff, flows []host.Flow) (unseeded, err error) {
+func (t *Table) commit(c *conn, d *diff, flows []host.Flow, work func() error) (unseeded, err error) {
 	defer t.watchers.pause()()
 	record := func() error {
 		return withConn(func(own *conn) error {
@@ -200,7 +218,9 @@ func (t *Table) commit(c *conn, d *diff, flows []host.Flow) (unseeded, err error
 			return seed(own, flows)
 		})
 	}
-	if err = d.stage(c); err == nil {
+	var staging errgroup.Group
+	staging.Go(func() error { return d.stage(c) })
+	if err = cmp.Or(work(), staging.Wait()); err == nil {
 		unseeded = record()
 		err = c.Commit(d.switchOver(t.counters.recall()))
 	}

@@ -53,13 +53,13 @@ func (c *Cluster) takeCensus() *census {
 	for r := range v.records(serviceCIDRs) {
 		serviceRanges = append(serviceRanges, group{Owner: r.name, Members: r.ranges})
 	}
-	machines := func(matches func(labels.Labels) bool) list {
+	machines := func(matches func(*record) bool) list {
 		return list{Groups: append(v.nodeAddresses(matches), servers...), Complete: v.complete(nodes, ciliumNodes, apiEndpoints)}
 	}
-	all := machines(labels.Everything().Matches)
+	all := machines(func(*record) bool { return true })
 	all.Named, found.roster.groups = true, all.Groups
 	found.lists[zoneList+policy.ZoneNodes] = all
-	found.lists[zoneList+policy.ZoneControlPlane] = machines(isControlPlane)
+	found.lists[zoneList+policy.ZoneControlPlane] = machines(func(node *record) bool { return node.controlPlane })
 	found.lists[zoneList+policy.ZoneServices] = list{Groups: serviceRanges, Complete: v.complete(serviceCIDRs)}
 	c.countSelectedNodes(found)
 	c.countPods(found)
@@ -92,7 +92,7 @@ func (c *Cluster) countSelectedNodes(found *census) {
 		if selector == nil {
 			continue
 		}
-		matching := c.view.nodeAddresses(selector.Matches)
+		matching := c.view.nodeAddresses(func(node *record) bool { return selector.Matches(&node.labels) })
 		if slices.Contains(c.needs.FromNodes, text) {
 			found.lists[fromNodesList+text] = list{Groups: matching, Complete: c.view.complete(nodes, ciliumNodes)}
 		}
@@ -103,9 +103,9 @@ func (c *Cluster) countSelectedNodes(found *census) {
 }
 
 // nodeAddresses returns at least one group for each Node that matches.
-func (v *view) nodeAddresses(matches func(labels.Labels) bool) (groups []group) {
+func (v *view) nodeAddresses(matches func(*record) bool) (groups []group) {
 	for node := range v.records(nodes) {
-		if matches(&node.labels) {
+		if matches(node) {
 			groups = v.appendNode(groups, node)
 		}
 	}
@@ -118,10 +118,6 @@ func (v *view) appendNode(groups []group, node *record) []group {
 		groups = append(groups, group{Owner: node.name, Members: twin.addresses})
 	}
 	return append(groups, group{Owner: node.name, Members: node.addresses})
-}
-
-func isControlPlane(l labels.Labels) bool {
-	return l.Has("node-role.kubernetes.io/control-plane") || l.Has("node-role.kubernetes.io/master")
 }
 
 func (c *Cluster) countSelectedPods(found *census) {

@@ -26,7 +26,7 @@ func (c *Cluster) Nodes() map[string]*Node {
 	}
 	all := make(map[string]*Node, len(c.view[nodes].records))
 	for r := range c.view.records(nodes) {
-		all[r.name] = &Node{Labels: r.labels, ControlPlane: isControlPlane(r.labels), Ready: r.kubelet.ready, Kubelet: r.kubelet.AddrPort}
+		all[r.name] = &Node{Labels: r.labels, ControlPlane: r.controlPlane, Ready: r.kubelet.ready, Kubelet: r.kubelet.AddrPort}
 	}
 	return all
 }

@@ -24,6 +24,8 @@ type record struct {
 	kubelet kubelet
 	// node is the name of the Node that runs a pod.
 	node string
+	// controlPlane follows from the labels.
+	controlPlane bool
 	// doubtful is set if the ranges count only where there is a sign of pods in them.
 	doubtful bool
 	// part is what a ConfigMap of the publication holds.

@@ -77,6 +77,7 @@ func keyOf(object metav1.Object) string {
 
 func (r *record) readNode(node *corev1.Node) {
 	r.labels = newLabelSet(node.Labels)
+	r.controlPlane = r.labels.Has("node-role.kubernetes.io/control-plane") || r.labels.Has("node-role.kubernetes.io/master")
 	for _, address := range node.Status.Addresses {
 		if address.Type == corev1.NodeInternalIP || address.Type == corev1.NodeExternalIP {
 			r.addAddresses(address.Address)

@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 )
 
 // maxText bounds a part once it is unpacked. A ConfigMap's 1 MiB of real addresses comes to less.
@@ -79,6 +80,9 @@ func ReadShard(data []byte) *Part {
 	}
 	if err != nil {
 		return &Part{Err: err}
+	}
+	for name, members := range shard {
+		shard[name] = slices.Clone(members) // Decoding leaves room for up to as many again.
 	}
 	return &Part{Digest: digest, Shard: shard}
 }

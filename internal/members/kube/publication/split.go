@@ -1,11 +1,13 @@
 package publication
 
 import (
+	"fmt"
 	"hash/crc32"
 	"hash/maphash"
 	"iter"
-	"net/netip"
 	"slices"
+
+	"portguard/internal/addrset"
 )
 
 // Splitter deals lists out to the shards by owner, so that a Node that joins changes one shard. The zero value is ready.
@@ -21,17 +23,12 @@ var sumSeed = maphash.MakeSeed()
 func (s *Splitter) Split(lists map[string]List) ([Shards]Encoded, error) {
 	var sums [Shards]uint64
 	for name, list := range lists {
+		ofList := maphash.String(sumSeed, fmt.Sprint(list.Named, name))
 		for number, group := range list.dealt() {
-			type place struct {
-				list, owner string
-				named       bool
-			}
-			where := maphash.Comparable(sumSeed, place{name, group.Owner, list.Named})
+			ofOwner := maphash.String(sumSeed, group.Owner)
 			for _, member := range group.Members {
-				sums[number] += maphash.Comparable(sumSeed, struct {
-					where  uint64
-					member netip.Prefix
-				}{where, member})
+				addr, _ := addrset.Number(member.Addr())
+				sums[number] += maphash.Comparable(sumSeed, [...]uint64{ofList, ofOwner, addr.Hi, addr.Lo, uint64(member.Addr().BitLen()), uint64(member.Bits())})
 			}
 		}
 	}
@@ -40,6 +37,9 @@ func (s *Splitter) Split(lists map[string]List) ([Shards]Encoded, error) {
 		if sums[number] != s.sums[number] || s.shards[number].Data == nil {
 			changed[number] = Shard{}
 		}
+	}
+	if len(changed) == 0 {
+		return s.shards, nil
 	}
 	fill(changed, lists)
 	for number, shard := range changed {
