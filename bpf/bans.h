@@ -109,7 +109,7 @@ static __always_inline const struct rule *barring_rule(bool banned, const struct
 {
 	if (banned)
 		return element_at(&rules, BANNED_RULE);
-	if (!settings.has_block || !sets || !overlap(&settings.blocked, sets) ||
+	if (!settings.has_block || !overlap(&settings.blocked, sets) ||
 	    (settings.blocks_via && !is_blocked_here(sets, packet)))
 		return NULL;
 	return element_at(&rules, BLOCKED_RULE);

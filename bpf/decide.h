@@ -84,14 +84,14 @@ static __always_inline bool must_drop_visible(void *ctx, enum hook hook, struct 
 	if (!named && !may_bar())
 		return false;
 	// Without CAP_PERFMON a verifier takes a second test for NULL both ways. So the first rule
-	// stands in for none, unread, and so does the empty membership.
+	// stands in for none, unread.
 	if (!named && !(rule = element_at(&rules, 0)))
 		return false;
 	bool banned = has_bans() && is_banned(packet);
-	const struct ip_set_mask *sets = NULL;
-	if (banned || settings.has_block || (named && !rule->is_public))
-		sets = ip_sets_of(packet);
-	if (!sets && !(sets = element_at(&memberships, 0)))
+	bool source_matters = banned || settings.has_block || (named && !rule->is_public);
+	const struct ip_set_mask *sets =
+		element_at(&memberships, source_matters ? membership_of(packet) : NO_MEMBERSHIP);
+	if (!sets)
 		return false;
 
 	const struct rule *barring = barring_rule(banned, sets, packet);
@@ -123,7 +123,7 @@ __noinline int judge_hidden(const struct packet *packet)
 	if (!packet || (packet->ip_version && !is_listed_as_local(packet)))
 		return 0;
 	const struct ip_set_mask *sets = ip_sets_of(packet);
-	if (!sets && !(sets = element_at(&memberships, 0)))
+	if (!sets)
 		return 0;
 	bool banned = has_bans() && is_banned(packet);
 	const struct rule *barring = barring_rule(banned, sets, packet);
@@ -151,7 +151,8 @@ static __always_inline void record_if_guarded(const struct packet *sent)
 	__u32 place = place_of(sent->protocol, sent->source_port);
 	// Nobody knows where the reply will come in, so any scope may hold it.
 	bool scoped = scoped_rules_at(place);
-	if (!unscoped_rule_at(place) && !scoped && !may_bar())
+	__u8 number = rule_number_at(place);
+	if (!number && !scoped && !may_bar())
 		return;
 	struct packet reply = *sent;
 	reply.source = sent->destination;
@@ -166,12 +167,11 @@ static __always_inline void record_if_guarded(const struct packet *sent)
 
 	bool banned = has_bans() && is_banned(&reply);
 	const struct ip_set_mask *sets = ip_sets_of(&reply);
-	if (!sets && !(sets = element_at(&memberships, 0)))
+	if (!sets)
 		return;
 	const struct rule *barring = barring_rule(banned, sets, &reply);
 	bool barred = barring && !allows(barring, sets, &reply);
-	// Looked up again, so that it is tested for NULL only once.
-	const struct rule *rule = unscoped_rule_at(place);
+	const struct rule *rule = numbered_rule(number);
 	bool judged = scoped || (rule && ((rule->interval_ns && reply.protocol != IPPROTO_TCP) ||
 					  !(rule->is_public || allows(rule, sets, &reply))));
 	if ((barred || judged) && is_for_this_node(&reply))

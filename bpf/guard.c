@@ -93,5 +93,8 @@ int portguard_xdp(struct xdp_md *xdp)
 	enum parsed parsed = PARSED_VISIBLE;
 	if (!parse_plain(ethernet, end, &packet))
 		parsed = parse_xdp(xdp, ethernet->h_proto, &packet);
-	return must_drop(xdp, HOOK_XDP, parsed, &packet) ? XDP_DROP : XDP_PASS;
+	bool drops = must_drop(xdp, HOOK_XDP, parsed, &packet);
+	// Or clang spills a number over it, which Linux 6.12 refuses without CAP_PERFMON.
+	barrier_var(xdp);
+	return drops ? XDP_DROP : XDP_PASS;
 }

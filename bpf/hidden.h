@@ -9,7 +9,7 @@ __noinline int refuses(__u32 rule_index, const struct ip_set_mask *sets,
 		       const struct packet *packet)
 {
 	const struct rule *rule = element_at(&rules, rule_index);
-	if (!rule || !packet)
+	if (!rule || !sets || !packet)
 		return false;
 	return rule->enforces && !rule->is_public && !allows(rule, sets, packet);
 }

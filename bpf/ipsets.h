@@ -102,14 +102,18 @@ static __always_inline __u64 host_order64(const __be32 words[2])
 	return (__u64)bpf_ntohl(words[0]) << 32 | bpf_ntohl(words[1]);
 }
 
-// Returns NULL if no IP set holds the source.
-static __always_inline const struct ip_set_mask *ip_sets_of(const struct packet *packet)
+static __always_inline __u32 membership_of(const struct packet *packet)
 {
 	const __be32 *words = packet->source.words;
-	__u32 membership = NO_MEMBERSHIP;
 	if (packet->ip_version == 4)
-		membership = membership_in(IPV4, 0, bpf_ntohl(words[0]));
-	else if (packet->ip_version == 6)
-		membership = membership_in(IPV6, host_order64(words), host_order64(words + 2));
-	return membership == NO_MEMBERSHIP ? NULL : element_at(&memberships, membership);
+		return membership_in(IPV4, 0, bpf_ntohl(words[0]));
+	if (packet->ip_version == 6)
+		return membership_in(IPV6, host_order64(words), host_order64(words + 2));
+	return NO_MEMBERSHIP;
+}
+
+// The IP sets that hold the packet's source. Only the verifier believes that this can be NULL.
+static __always_inline const struct ip_set_mask *ip_sets_of(const struct packet *packet)
+{
+	return element_at(&memberships, membership_of(packet));
 }

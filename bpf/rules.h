@@ -20,10 +20,15 @@ static __always_inline __u32 place_of(__u8 protocol, __be16 port)
 	return PORTLESS + protocol;
 }
 
-static __always_inline const struct rule *unscoped_rule_at(__u32 place)
+// Of the rule without a scope. Returns zero if there is none.
+static __always_inline __u8 rule_number_at(__u32 place)
 {
 	const __u64 *eight = element_at(&rule_numbers, place / 8);
-	__u8 number = eight ? *eight >> (place % 8 * 8) : 0;
+	return eight ? *eight >> (place % 8 * 8) : 0;
+}
+
+static __always_inline const struct rule *numbered_rule(__u8 number)
+{
 	return element_at(&rules, (__u32)number - 1); // Zero wraps round, and finds nothing.
 }
 
@@ -64,7 +69,7 @@ static __always_inline const struct rule *rule_for(const struct packet *packet)
 	__u32 candidates = scoped_rules_at(place);
 	int index = candidates ? first_in_scope(candidates, packet) : NO_SCOPE_HOLDS;
 	if (index == NO_SCOPE_HOLDS)
-		return unscoped_rule_at(place);
+		return numbered_rule(rule_number_at(place));
 	return index == SCOPE_UNKNOWN ? NULL : element_at(&rules, index);
 }
 
@@ -103,7 +108,7 @@ __noinline int allows_here(const struct rule *rule, const struct ip_set_mask *se
 static __always_inline bool allows(const struct rule *rule, const struct ip_set_mask *sets,
 				   const struct packet *packet)
 {
-	if (!sets || !overlap(&rule->allowed, sets))
+	if (!overlap(&rule->allowed, sets))
 		return false;
 	return settings.uses_via ? allows_here(rule, sets, packet) : !packet->forged;
 }
@@ -112,7 +117,7 @@ static __always_inline bool allows(const struct rule *rule, const struct ip_set_
 static __always_inline bool admits(void *ctx, const struct rule *rule,
 				   const struct ip_set_mask *sets, struct packet *packet)
 {
-	if (!sets || !overlap(&rule->allowed, sets))
+	if (!overlap(&rule->allowed, sets))
 		return false;
 	packet->forged = is_forged(ctx, packet);
 	return allows(rule, sets, packet);

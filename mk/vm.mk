@@ -23,6 +23,7 @@ test-vm: ## Run the kernel-facing tests on Linux 6.1, 6.12 and arm64 (KERNEL=, P
 # The whole of test-vm takes too long for CI, which runs this part of it.
 test-vm-oldest:
 	@$(VM_TEST) -parallel 1 -run '^Test(Packages|Node)$$' -kernels 6.1 -packages ./internal/loader/fastpath
+	@$(VM_TEST) -parallel 1 -run '^TestPackages$$' -kernels 6.12 -packages ./internal/loader/fastpath -tests FewestCapabilities
 	@$(VM_TEST) -parallel 1 -run '^TestPackages$$' -kernels 6.1 -packages ./test/conformance \
 		-tests 'ConntrackArrives|AnyDisguise|AgreeWithTheReference|RepliesToAMasqueradedPod|AChangeTakesEffect'
 

@@ -86,7 +86,7 @@ func TestLoadWithFewestCapabilities(t *testing.T) {
 			return tx.Commit()
 		}))
 		if g := readGeneration(f.pin(currentDir)); g.NoXDP != "" {
-			t.Errorf("part of the program was refused: %+v", g.label)
+			t.Fatalf("part of the program was refused: %+v", g.label)
 		}
 		if r := f.read(t, largest()); len(r.Drift) > 0 || r.Interfaces[0].Hook != policy.XDP {
 			t.Errorf("read back %+v", r)
