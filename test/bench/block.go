@@ -27,10 +27,10 @@ var (
 
 // measureBlock measures the CPU time of a blocked source's packet.
 func (b *bench) measureBlock(ctx context.Context) error {
-	pair := []guard{guardNamed(tcLimit), blockingGuard}
+	compared := append([]guard{guardNamed(tcLimit)}, blockingGuards...)
 	return b.eachZone(ctx, "block", b.families, b.sizesOr(blockSize), func(z *zone) error {
-		return b.withGuarded(ctx, z, pair, func(*node) error { return nil }, func(nodes []*node) error {
-			return b.interleave(ctx, z, pair, blockedWorkloads, nodes)
+		return b.withGuarded(ctx, z, compared, func(*node) error { return nil }, func(nodes []*node) error {
+			return b.interleave(ctx, z, compared, blockedWorkloads, nodes)
 		})
 	})
 }

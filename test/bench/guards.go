@@ -9,10 +9,7 @@ import (
 	"strings"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/asm"
-	"github.com/cilium/ebpf/link"
 
-	"portguard/internal/lab"
 	"portguard/internal/policy"
 )
 
@@ -32,6 +29,7 @@ const (
 	trackedBoth    = "default-conntrack"
 	defaultDrop    = "default-drop"
 	blockList      = "block"
+	oneRead        = "one-read"
 )
 
 // guard is a way to close the ports.
@@ -57,10 +55,13 @@ var guards = []guard{
 	{defaultDrop, "portguard, with `default: drop`", withPolicy(defaultDropText)},
 }
 
-// blockingGuard turns the zone's members away, so it takes no part in the other guards' workloads.
-var blockingGuard = guard{blockList, "portguard, with the zone in `block`", withPolicy(blockText)}
+// blockingGuards turn the zone's members away, so they take no part in the other guards' workloads.
+var blockingGuards = []guard{
+	{oneRead, "tc that reads one word of a table as large as the list, and drops everything", dropAfterOneRead},
+	{blockList, "portguard, with the zone in `block`", withPolicy(blockText)},
+}
 
-func allGuards() []guard { return append(slices.Clone(guards), blockingGuard) }
+func allGuards() []guard { return slices.Concat(guards, blockingGuards) }
 
 func guardNamed(name string) guard {
 	all := allGuards()
@@ -96,29 +97,6 @@ func withPolicy(text string) installer {
 			return err
 		}
 		return n.enforce(rs)
-	}
-}
-
-// dropEverything attaches a program that reads nothing.
-func dropEverything(kind ebpf.ProgramType) installer {
-	return func(_ context.Context, n *node, _ *zone) error {
-		const xdpDrop, tcDrop = 1, 2
-		verdict := map[ebpf.ProgramType]int32{ebpf.XDP: xdpDrop, ebpf.SchedCLS: tcDrop}[kind]
-		program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: kind, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, verdict), asm.Return()}})
-		if err != nil {
-			return err
-		}
-		n.keep(program)
-		attached, err := lab.Get(n.Namespace, func() (link.Link, error) {
-			if kind == ebpf.XDP {
-				return link.AttachXDP(link.XDPOptions{Program: program, Interface: n.tap.Index, Flags: link.XDPDriverMode})
-			}
-			return link.AttachTCX(link.TCXOptions{Program: program, Interface: n.tap.Index, Attach: ebpf.AttachTCXIngress})
-		})
-		if err == nil {
-			n.keep(attached)
-		}
-		return err
 	}
 }
 

@@ -38,6 +38,7 @@ var targets = []target{
 	{title: "the same, for a datagram to an outsider", work: ownFlows, subject: defaultDrop, against: noGuard},
 	{title: "CPU to drop a SYN from 1,000,000 blocked prefixes", work: blockedSYNs.name, subject: blockList, against: tcLimit, atMost: 1.15},
 	{title: "the same, when only 100 of them send", work: fewBlockedSYNs.name, subject: blockList, against: tcLimit},
+	{title: "not portguard: one read from a table of that size, for 65,536 senders", work: blockedSYNs.name, subject: oneRead, against: tcLimit},
 	{title: "ms until `ban` takes effect, with 100,000 bans and 1,000,000 prefixes", work: banDelay, subject: banCommand, atMost: 50},
 	{title: "requests a second " + lightSYNs.String(), work: lightSYNs.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
 	{title: "requests a second " + heavySYNs.String(), work: heavySYNs.requests(), subject: bothLayers, against: peerStateful, atLeast: 2},
