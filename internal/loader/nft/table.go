@@ -35,8 +35,8 @@ type Table struct {
 	applied string
 	// found is the last listing, good until the generation changes.
 	found *listing
-	// settled is the difference between wanted and found if that is known to be none.
-	settled *diff
+	// compared is the difference between wanted and found, if that is known.
+	compared *diff
 	// intact names the constant sets whose elements are known to be right. The kernel refuses to edit
 	// one that a rule uses, so this holds until somebody adds or deletes a rule or set of ours.
 	intact map[string]bool
@@ -95,7 +95,7 @@ func (t *Table) relist(c *conn) error {
 	if t.found == nil || t.found.handles != found.handles {
 		clear(t.intact)
 	}
-	t.found, t.settled = found, nil
+	t.found, t.compared = found, nil
 	t.counters.remember(found.generation, found.objects)
 	return nil
 }
@@ -108,21 +108,25 @@ func (t *Table) compare(c *conn, want layer.Want) (*diff, error) {
 			return nil, err
 		}
 		if in.bans = t.found.bans; identity != t.identity || !slices.Equal(in.bans, t.wanted.bans) {
-			t.wanted, t.identity, t.settled = newLayout(in, t.wanted), identity, nil
+			t.wanted, t.identity, t.compared = newLayout(in, t.wanted), identity, nil
 		}
-		if t.settled != nil {
-			return t.settled, nil
+		if t.compared != nil {
+			return t.compared, nil
 		}
 		d, err := compareTables(t.wanted, t.found, func(s *set) (bool, error) { return t.verify(c, s) })
 		if err != nil {
 			return nil, err
 		}
 		if len(d.drift) == 0 {
-			t.settled = d
+			t.compared = d
 			return d, nil
 		}
 		// A listing that a transaction interrupts can skip items, which would look like damage.
-		if now, err := c.Generation(); err != nil || now == t.found.generation || attempt == attempts {
+		now, err := c.Generation()
+		if err == nil && now == t.found.generation {
+			t.compared = d
+		}
+		if err != nil || t.compared != nil || attempt == attempts {
 			return d, err
 		}
 	}
@@ -249,7 +253,7 @@ func (t *Table) readBack(c *conn, d *diff, want layer.Want) error {
 		t.intact[s.name] = alone
 	}
 	maps.DeleteFunc(t.intact, func(name string, _ bool) bool { return !t.wanted.named[name] })
-	t.found = after
+	t.found, t.compared = after, nil
 	if d, err = t.compare(c, want); err == nil && len(d.drift) > 0 {
 		err = fmt.Errorf("%w: %s", errReadBack, strings.Join(d.drift, "; "))
 	}
@@ -287,7 +291,7 @@ func (t *Table) remove() (found bool, err error) {
 		if found = err == nil; !found && !errors.Is(err, unix.ENOENT) {
 			return explain(err)
 		}
-		t.wanted, t.identity, t.applied, t.found, t.settled = nil, "", "", nil, nil
+		t.wanted, t.identity, t.applied, t.found, t.compared = nil, "", "", nil, nil
 		t.counters.keepOnly(nil)
 		return nil
 	})

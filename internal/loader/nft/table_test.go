@@ -211,7 +211,7 @@ func TestFailedChangeLeavesTheTableAsItWas(t *testing.T) {
 	failing := func() {
 		want := sampleWith(members("192.0.2.0/24"))
 		in := inputsOf(want)
-		n.table.wanted, n.table.identity, n.table.settled = newLayout(in, nil), in.identity(), nil
+		n.table.wanted, n.table.identity, n.table.compared = newLayout(in, nil), in.identity(), nil
 		n.table.wanted.chain("broken").add("", expression("absent", nil))
 		err := n.Do(func() error {
 			_, err := n.table.Apply(want)
