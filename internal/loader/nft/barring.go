@@ -94,7 +94,7 @@ func (l *layout) returnMembers(c *chain, in inputs, d direction, ipSets []int) {
 			matches = []code{nil}
 		}
 		for _, match := range matches {
-			l.whereIn(c, d.peer, s.Name, s.Members, join(match, goBack()))
+			l.whereIn(c, d.peer, s, join(match, goBack()))
 		}
 	}
 }

@@ -23,7 +23,7 @@ func (l *layout) addPodGuard(g *policy.PodGuard) {
 		return
 	}
 	base, byPort := l.typedChain("nat", podChain, unix.NF_INET_POST_ROUTING, podPriority), l.chain("pod_ports")
-	l.whereIn(base, arriving.peer, "(pods)", g.Pods, goTo(byPort.name))
+	l.whereIn(base, arriving.peer, policy.IPSet{Name: "(pods)", Zone: policy.ZonePods, Members: g.Pods}, goTo(byPort.name))
 	var pings [len(families)]*chain
 	for i, f := range families {
 		pings[i] = l.chain("pod_ping" + f.suffix)
@@ -35,7 +35,7 @@ func (l *layout) addPodGuard(g *policy.PodGuard) {
 			decide = goTo(l.addPodRule(r))
 		}
 		byNode := l.chain(fmt.Sprintf("pod_nodes_%d", i))
-		l.whereIn(byNode, leaving.peer, "(nodes)", r.Nodes, decide)
+		l.whereIn(byNode, leaving.peer, policy.IPSet{Name: "(nodes)", Members: r.Nodes}, decide)
 		for _, protocol := range withPorts(r.Ports) {
 			ports := portSet("pod_ports", only(r.Ports, protocol), 0)
 			byPort.add(r.Name, isProtocol(protocol), arriving.localPort(), isIn(l.use(ports)), jump(byNode.name))
@@ -53,7 +53,7 @@ func (l *layout) addPodGuard(g *policy.PodGuard) {
 
 func (l *layout) addPodRule(r policy.PodRule) string {
 	c := l.chain(ruleItem("pod_rule", r.Name))
-	l.whereIn(c, arriving.peer, "(admitted)", r.Admitted, accept())
+	l.whereIn(c, arriving.peer, policy.IPSet{Name: "(admitted)", Zone: policy.ZonePods, Members: r.Admitted}, accept())
 	c.add("the node's own address in the pod range", routeType(expr.Fib{FlagSADDR: true}), equals(hostOrder(unix.RTN_LOCAL)...), accept())
 	if r.Enforces() {
 		countDropped(c, r.Name, drop())

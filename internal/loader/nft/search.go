@@ -145,9 +145,9 @@ func (l *layout) searchIPSet(kind string, d direction, address func(family) fiel
 }
 
 // whereIn tries the shards one by one, in c itself. It is for where a search could nest too deep, and few packets come.
-func (l *layout) whereIn(c *chain, address func(family) field, label string, members addrset.Set, action code) {
+func (l *layout) whereIn(c *chain, address func(family) field, s policy.IPSet, action code) {
 	for _, f := range families {
-		for _, part := range l.shardsOf(policy.IPSet{Name: label, Members: members}, f) {
+		for _, part := range l.shardsOf(s, f) {
 			c.add("", f.load(address), isIn(l.use(part.set)), action)
 		}
 	}

@@ -63,8 +63,13 @@ type set struct {
 // rangeSet returns a set of the ranges' numbers. Where they are few it lists each one,
 // since the kernel then uses a hash table or a bitmap, which is several times faster than its intervals.
 func rangeSet(label string, key keyType, ranges []addrset.Range, few int) *set {
-	if !holdAtMost(ranges, few) {
-		return intervalSet(label, key, ranges)
+	size := 0
+	for _, r := range ranges {
+		width := r.Last.Minus(r.First)
+		if width.Hi > 0 || width.Lo >= uint64(few-size) {
+			return intervalSet(label, key, ranges)
+		}
+		size += int(width.Lo) + 1
 	}
 	return constantSet(label, key, 0, func(yield func([]byte, bool) bool) {
 		buf := make([]byte, 0, key.size)
@@ -76,17 +81,6 @@ func rangeSet(label string, key keyType, ranges []addrset.Range, few int) *set {
 			}
 		}
 	})
-}
-
-func holdAtMost(ranges []addrset.Range, numbers int) bool {
-	for _, r := range ranges {
-		width := r.Last.Minus(r.First)
-		if width.Hi > 0 || width.Lo >= uint64(numbers) {
-			return false
-		}
-		numbers -= int(width.Lo) + 1
-	}
-	return true
 }
 
 func intervalSet(label string, key keyType, ranges []addrset.Range) *set {

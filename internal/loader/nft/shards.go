@@ -15,12 +15,13 @@ const (
 	largestShard  = 6144
 )
 
-// Intervals take several times as long to load as addresses, and a packet's search of a smaller set makes up
-// for most of the way to it. So a zone of networks is cut finer, unless that would make too many sets.
-const (
-	finerBy        = 4
-	mostToCutFiner = 16_384
-)
+// The pods change far more often than they reach a guarded port. So their sets are cut finer,
+// at up to 300 ns a packet, unless that would make too many.
+const finerBy, mostToCutFiner = 4, 16_384
+
+func followsPods(s policy.IPSet) bool {
+	return s.Zone == policy.ZonePods || s.Name == policy.PrivateRangesSet
+}
 
 // shard is the set of a zone's members after the shard before it, up to last.
 type shard struct {
@@ -36,11 +37,9 @@ type zoneKey struct {
 
 // cutZone cuts ranges where their own addresses say so, not at fixed counts:
 // a member that comes or goes then moves no cut but its own.
-func cutZone(label string, f family, ranges []addrset.Range) []shard {
-	// An interval takes two elements, so listing up to that many addresses for each costs no more.
-	const addressesPerRange = 2
+func cutZone(label string, f family, ranges []addrset.Range, finer bool) []shard {
 	smallest, largest := smallestShard, largestShard
-	if len(ranges) <= mostToCutFiner && !holdAtMost(ranges, addressesPerRange*len(ranges)) {
+	if finer && len(ranges) <= mostToCutFiner {
 		smallest, largest = smallest/finerBy, largest/finerBy
 	}
 	var shards []shard
@@ -51,7 +50,8 @@ func cutZone(label string, f family, ranges []addrset.Range) []shard {
 				end++
 			}
 		}
-		members := rangeSet(label, f.key, ranges[:end], addressesPerRange*end)
+		// An interval takes two elements, so listing up to that many addresses for each costs no more.
+		members := rangeSet(label, f.key, ranges[:end], 2*end)
 		shards = append(shards, shard{f.key.append(nil, ranges[end-1].Last), members})
 		ranges = ranges[end:]
 	}
@@ -71,7 +71,7 @@ func (l *layout) shardsOf(s policy.IPSet, f family) []shard {
 		l.zones[key] = l.earlierZones[key]
 	}
 	if l.zones[key] == nil {
-		l.zones[key] = cutZone(key.label, f, s.Members.RangesOf(f.Family))
+		l.zones[key] = cutZone(key.label, f, s.Members.RangesOf(f.Family), followsPods(s))
 	}
 	return l.zones[key]
 }

@@ -1,9 +1,11 @@
 package nft
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -114,6 +116,49 @@ func TestOneMemberRewritesOneShard(t *testing.T) {
 	}
 	if written != 1 {
 		t.Errorf("%d of %d sets were written", written, len(before))
+	}
+}
+
+func TestThePodsAreCutFinerAndHeldOnce(t *testing.T) {
+	n, pods := newNode(t), scattered(2000)
+	zoneSets := func(want layer.Want) (count int) {
+		n.apply(want)
+		for name := range n.listTable().sets {
+			if strings.HasPrefix(name, "from4_") {
+				count++
+			}
+		}
+		return count
+	}
+	whole, want := zoneSets(sampleWith(pods)), sampleWith(pods)
+	want.Ruleset.IPSets[0].Zone = policy.ZonePods
+	cut := zoneSets(want)
+	want.Ruleset.IPSets = append(want.Ruleset.IPSets, policy.IPSet{Name: "again", Zone: policy.ZonePods, Members: pods})
+	want.Ruleset.Rules[0].IPSets = []int{len(want.Ruleset.IPSets) - 1, 0}
+	if twice := zoneSets(want); cut <= whole || twice != cut {
+		t.Errorf("a zone takes %d sets, the pods %d, and the pods under two names %d", whole, cut, twice)
+	}
+	for first, last := range pods.Ranges() {
+		n.send(udp(first.String(), guardedPort), udp(last.Next().String(), guardedPort))
+	}
+	if got := n.count("private").Dropped; got != uint64(pods.Len()) {
+		t.Errorf("%d were dropped, want the %d neighbours", got, pods.Len())
+	}
+}
+
+func TestFailedWorkLeavesNoStagedSet(t *testing.T) {
+	n, failure := newNode(t), fmt.Errorf("no luck: %w", unix.ENOENT)
+	n.apply(sample())
+	next, calls := sampleWith(members(outsider4+"/32")), 0
+	_, err := lab.Get(n.Namespace, func() (Result, error) {
+		return n.table.ApplyAfter(func() error { calls++; return failure }, next)
+	})
+	if !errors.Is(err, failure) || calls != 1 {
+		t.Errorf("got %v after %d calls", err, calls)
+	}
+	n.expect(policy.Drop, udp(outsider4, guardedPort))
+	if got := n.inspect(New(), sample()); len(got.Drift) > 0 {
+		t.Errorf("drift: %q", got.Drift)
 	}
 }
 
