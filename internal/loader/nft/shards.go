@@ -33,6 +33,7 @@ type shard struct {
 type zoneKey struct {
 	label   string
 	members [sha256.Size]byte
+	finer   bool
 }
 
 // cutZone cuts ranges where their own addresses say so, not at fixed counts:
@@ -66,12 +67,12 @@ func startsShard(a addrset.Addr) bool {
 }
 
 func (l *layout) shardsOf(s policy.IPSet, f family) []shard {
-	key := zoneKey{"from" + f.suffix + "_" + identifier(s.Name), s.Members.Digest()}
+	key := zoneKey{"from" + f.suffix + "_" + identifier(s.Name), s.Members.Digest(), followsPods(s)}
 	if l.zones[key] == nil {
 		l.zones[key] = l.earlierZones[key]
 	}
 	if l.zones[key] == nil {
-		l.zones[key] = cutZone(key.label, f, s.Members.RangesOf(f.Family), followsPods(s))
+		l.zones[key] = cutZone(key.label, f, s.Members.RangesOf(f.Family), key.finer)
 	}
 	return l.zones[key]
 }

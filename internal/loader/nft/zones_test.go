@@ -131,7 +131,7 @@ func TestThePodsAreCutFinerAndHeldOnce(t *testing.T) {
 		return count
 	}
 	whole, want := zoneSets(sampleWith(pods)), sampleWith(pods)
-	want.Ruleset.IPSets[0].Zone = policy.ZonePods
+	want.Ruleset.IPSets[0].Name, want.Ruleset.IPSets[0].Zone = policy.ZonePods, policy.ZonePods
 	cut := zoneSets(want)
 	want.Ruleset.IPSets = append(want.Ruleset.IPSets, policy.IPSet{Name: "again", Zone: policy.ZonePods, Members: pods})
 	want.Ruleset.Rules[0].IPSets = []int{len(want.Ruleset.IPSets) - 1, 0}
