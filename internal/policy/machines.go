@@ -47,7 +47,7 @@ func (r *resolver) withJoiningMachines(allowed resolution) resolution {
 
 // onlyPods returns the pods' addresses, without the ranges from which a joining machine may take its own.
 func (r *resolver) onlyPods(machines addrset.Set) addrset.Set {
-	pods := r.fromAPI[ZonePods]
+	pods := r.podRanges
 	// Those in a CNI's range are tunnel addresses, unless the range was laid over the machines' network.
 	if outside := machines.Without(pods); outside.IsEmpty() {
 		pods = addrset.Set{}
@@ -100,7 +100,7 @@ func (c *compiler) hintAtListing(claims []*claim) {
 	machines, _ := c.zones.machines()
 	machines = machines.Intersect(private)
 	// A CNI gives each node a tunnel address in the pod range, which is not its subnet.
-	if outside := machines.Without(c.zones.fromAPI[ZonePods]); !outside.IsEmpty() {
+	if outside := machines.Without(c.zones.podRanges); !outside.IsEmpty() {
 		machines = outside
 	}
 	var ranges, subnets []string

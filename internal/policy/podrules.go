@@ -27,9 +27,9 @@ type podCompiler struct {
 func (c *compiler) guardPods(ofProfiles []*claim) (g PodGuard) {
 	pc := podCompiler{compiler: c, within: map[string]addrset.Set{}}
 	// The API's addresses alone: a subnet that the file lists may hold machines that are no nodes.
-	pc.nodes = c.zones.listed(ZoneNodes).Union(c.zones.listed(ZoneControlPlane))
+	pc.nodes = c.zones.listed[ZoneNodes].Union(c.zones.listed[ZoneControlPlane])
 	// A pod that the zone excepts is still a pod.
-	pc.pods = c.zones.listed(ZonePods).Union(c.zones.zone(ZonePods).Members).Without(pc.nodes)
+	pc.pods = c.zones.listed[ZonePods].Union(c.zones.zone(ZonePods).Members).Without(pc.nodes)
 	if pc.nodes.IsEmpty() || pc.pods.IsEmpty() {
 		return g
 	}
@@ -65,7 +65,7 @@ func (c *podCompiler) apiServerRule() PodRule {
 			ports = ports.Without(spec.Ports)
 		}
 	}
-	return PodRule{Rule: Rule{Name: APIServerRule, Mode: Enforce, Ports: ports, Public: true}, Nodes: c.zones.listed(ZoneControlPlane)}
+	return PodRule{Rule: Rule{Name: APIServerRule, Mode: Enforce, Ports: ports, Public: true}, Nodes: c.zones.listed[ZoneControlPlane]}
 }
 
 func (c *podCompiler) podRule(spec *RuleSpec, ports PortSet) PodRule {

@@ -46,19 +46,19 @@ type resolver struct {
 	policy   *Policy
 	facts    Facts
 	resolved map[string]resolution
-	// fromAPI holds Facts.Zones as sets: many rules ask, and there may be tens of thousands.
-	fromAPI map[string]addrset.Set
-	// pods adds podAddresses to the pods' ranges.
-	pods, podAddresses addrset.Set
+	// listed holds the API's members of each well-known zone. Many rules ask, and there may be tens of thousands.
+	listed map[string]addrset.Set
+	// podRanges and podAddresses make up the listed pods.
+	podRanges, podAddresses addrset.Set
 }
 
 func newResolver(p *Policy, facts Facts) *resolver {
-	r := &resolver{policy: p, facts: facts.For(p), resolved: map[string]resolution{}, fromAPI: map[string]addrset.Set{}}
+	r := &resolver{policy: p, facts: facts.For(p), resolved: map[string]resolution{}, listed: map[string]addrset.Set{}}
 	for name, prefixes := range r.facts.Zones {
-		r.fromAPI[name] = setOfFacts(prefixes)
+		r.listed[name] = setOfFacts(prefixes)
 	}
-	r.podAddresses = setOfFacts(r.facts.PodAddresses)
-	r.pods = r.fromAPI[ZonePods].Union(r.podAddresses)
+	r.podRanges, r.podAddresses = r.listed[ZonePods], setOfFacts(r.facts.PodAddresses)
+	r.listed[ZonePods] = r.podRanges.Union(r.podAddresses)
 	return r
 }
 
@@ -127,7 +127,7 @@ func (r *resolver) own(name string) resolution {
 	}
 	members := setOfFacts(prefixes)
 	if apiFills {
-		members, known = members.Union(r.listed(name)), known && r.hasListed(name)
+		members, known = members.Union(r.listed[name]), known && r.hasListed(name)
 	}
 	if !known {
 		own.missing = []string{name}
@@ -263,14 +263,6 @@ func setOfFacts(prefixes []netip.Prefix) addrset.Set {
 		}
 	}
 	return b.Set()
-}
-
-// listed returns the API's members of a well-known zone.
-func (r *resolver) listed(name string) addrset.Set {
-	if name == ZonePods {
-		return r.pods
-	}
-	return r.fromAPI[name]
 }
 
 // derivedSets remembers the last set computed under each name, so that compiling
